@@ -1,0 +1,1 @@
+"""Neural least-squares solvers for diffusion and heat conduction."""
