@@ -1,0 +1,1 @@
+"""Least squares over rows that are affine in jets; knows no differential equation."""

@@ -1,0 +1,1 @@
+"""Residuals, scales and ansätze: the physics, free of optimisers and devices."""

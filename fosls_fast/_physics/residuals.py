@@ -1,0 +1,106 @@
+"""The first-order system, each residual once, in the user's units.
+
+With σ = Λ∇u the system is   c u_t - div σ = f,   σ = Λ∇u.   A jet here has the outputs
+(u, σ_1 … σ_d), differentiated along x_1 … x_d and, last, t if there is one.
+
+Two scales turn every residual into an error in u, so that none needs a weight: a length ℓ, and a
+flux scale S, the conductivity at which the flux is S·u/ℓ. Scaling a constitutive row by
+max(λ_i, S) keeps it of order one at any anisotropy.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._kernels import Jet
+from .._problems.conditions import (
+    STEFAN_BOLTZMANN,
+    Condition,
+    Dirichlet,
+    Neumann,
+    Radiation,
+    Robin,
+)
+from .._problems.conductivity import eigenpairs
+from .._problems.data import At, evaluate, require
+from .._problems.problems import Medium
+
+Scale = float | Tensor  # a number, or one value a point
+
+
+def capacity(medium: Medium, x: Tensor) -> Tensor:
+    """c at points, [N]."""
+    c = evaluate(medium.capacity, "capacity", At(x))
+    require(c > 0, "capacity is not positive", At(x))
+    return c
+
+
+def balance(medium: Medium, at: At, jet: Jet, length: Scale, scale: Scale) -> Tensor:
+    """(f + div σ - c u_t) ℓ²/S, [N]."""
+    d = at.x.shape[1]
+    residual = evaluate(medium.source, "source", at._replace(u=jet.value[:, 0]))
+    residual = residual + jet.first[:, 1:, :d].diagonal(dim1=1, dim2=2).sum(1)
+    if jet.first.shape[2] > d:
+        residual = residual - capacity(medium, at.x) * jet.first[:, 0, d]
+    return residual * (length**2 / scale)
+
+
+def constitutive(medium: Medium, at: At, jet: Jet, length: Scale, scale: Scale) -> Tensor:
+    """(σ·q_i - λ_i q_i·∇u) ℓ / max(λ_i, S) for each eigenpair of Λ, [N, d]."""
+    d = at.x.shape[1]
+    frame = eigenpairs(medium.conductivity, at._replace(u=jet.value[:, 0]))
+    flux, gradient = frame.components(jet.value[:, 1:]), frame.components(jet.first[:, 0, :d])
+    size = torch.maximum(frame.values.detach(), _column(scale))
+    return (flux - frame.values * gradient) * (_column(length) / size)
+
+
+def interior(medium: Medium, at: At, jet: Jet, length: Scale, scale: Scale) -> Tensor:
+    """The balance row and then the constitutive rows, [N, 1 + d]."""
+    first = balance(medium, at, jet, length, scale)[:, None]
+    return torch.cat([first, constitutive(medium, at, jet, length, scale)], 1)
+
+
+def boundary(
+    condition: Condition, at: At, u: Tensor, inflow: Tensor, length: Scale, scale: Scale
+) -> Tensor:
+    """The residual of a condition, given u and the inflow σ·n on a side, [N]."""
+
+    def data(name: str) -> Tensor:
+        return evaluate(getattr(condition, name), f"{type(condition).__name__}'s {name}", at)
+
+    match condition:
+        case Dirichlet():
+            return u - data("g")
+        case Neumann():
+            return (inflow - data("g")) * (length / scale)
+        case Robin():
+            h = data("h")
+            require(h >= 0, "Robin's h is negative", at)
+            return (inflow + h * (u - data("ambient"))) / (scale / length + h)
+        case Radiation():
+            emissivity, ambient = data("emissivity"), data("ambient")
+            require((emissivity >= 0) & (emissivity <= 1), "emissivity is outside [0, 1]", at)
+            require(ambient >= 0, "Radiation's ambient (in kelvin) is negative", at)
+            # |u|³u rather than u⁴ keeps the law monotone, so that no negative root attracts.
+            emitted = emissivity * STEFAN_BOLTZMANN * (u.abs() ** 3 * u - ambient**4)
+            h = 4 * emissivity * STEFAN_BOLTZMANN * u.detach().abs() ** 3
+            return (inflow + emitted) / (scale / length + h)
+    raise TypeError(f"{condition!r} joins two sides and has no residual on one")
+
+
+def side(
+    condition: Condition, at: At, normal: Tensor, jet: Jet, length: Scale, scale: Scale
+) -> Tensor:
+    """`boundary` for a first-order jet, [N, 1]."""
+    u, inflow = trace(jet.value, normal, 1.0, 1.0).unbind(1)
+    return boundary(condition, at, u, inflow, length, scale)[:, None]
+
+
+def trace(value: Tensor, normal: Tensor, length: Scale, scale: Scale) -> Tensor:
+    """(u, σ·n ℓ/S), [N, 2]: what is continuous across an interface or a periodic side."""
+    return torch.stack([value[:, 0], (value[:, 1:] * normal).sum(1) * (length / scale)], 1)
+
+
+def _column(value: Scale) -> Tensor:
+    return torch.as_tensor(value, dtype=torch.float64).reshape(-1, 1)

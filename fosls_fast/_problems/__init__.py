@@ -1,0 +1,1 @@
+"""Domains, coefficients and conditions, validated; knows no network."""

@@ -1,0 +1,160 @@
+"""Numbers and functions as users give them, turned into checked float64 tensors."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class At(NamedTuple):
+    """Where data are wanted: positions [N, d], times [N], and u [N] for nonlinear data."""
+
+    x: Tensor
+    t: Tensor | None = None
+    u: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Nonlinear:
+    """A conductivity or source that depends on u: `function(x, u)`, or `(x, t, u)` in `Heat`."""
+
+    function: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"Nonlinear takes a function of (x, u), got {self.function!r}")
+
+
+Datum = float | Callable[..., Any] | Nonlinear
+
+
+def as_float64(value: Any, name: str) -> Tensor:
+    """A number, nested list, array or tensor as a float64 CPU tensor with no graph."""
+    if isinstance(value, Tensor) and not value.is_complex():
+        return value.detach().to("cpu", torch.float64)
+    try:
+        array = np.ma.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} must be real numbers in a regular array: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be real numbers, got {value!r:.80}")
+    return torch.from_numpy(np.array(array.astype(np.float64).filled(np.nan), order="C"))
+
+
+def number(value: Any, name: str, *, positive: bool = False) -> float:
+    """One finite number."""
+    tensor = as_float64(value, name)
+    if tensor.numel() != 1:
+        raise ValueError(f"{name} must be one number, got shape {list(tensor.shape)}")
+    result = tensor.item()
+    if not np.isfinite(result) or (positive and result <= 0):
+        kind = "positive and finite" if positive else "finite"
+        raise ValueError(f"{name} must be {kind}, got {result}")
+    return result
+
+
+def datum(value: Any, name: str, *, positive: bool = False, nonlinear: bool = False) -> Datum:
+    """A number or a function, checked as far as it can be without calling it."""
+    if isinstance(value, Nonlinear):
+        if not nonlinear:
+            raise TypeError(f"{name} cannot be Nonlinear; only conductivities and sources can")
+        return value
+    return value if callable(value) else number(value, name, positive=positive)
+
+
+def varies(value: Any) -> bool:
+    """Whether a datum is a function rather than a constant."""
+    return callable(value) or isinstance(value, Nonlinear)
+
+
+def call(value: Any, name: str, at: At) -> Tensor:
+    """The raw result of a datum at points, of whatever shape it has."""
+    if isinstance(value, Nonlinear):
+        return _tangent(value, name, at)
+    if not callable(value):
+        return torch.as_tensor(value, dtype=torch.float64)
+    return _call(value, name, {"x": at.x, "t": at.t})
+
+
+def evaluate(value: Datum, name: str, at: At) -> Tensor:
+    """A scalar datum at points, [N]."""
+    return scalars(call(value, name, at), name, at)
+
+
+def scalars(result: Tensor, name: str, at: At) -> Tensor:
+    """A result of shape [N], [N, 1] or a scalar, as finite values [N]."""
+    n = len(at.x)
+    if result.shape not in ((), (1,), (n,), (n, 1)):
+        raise ValueError(
+            f"{name} returned shape {list(result.shape)} for {n} points; return one value a "
+            "point, of shape [N] or [N, 1] (x has shape [N, d], so its first column is x[:, 0])"
+        )
+    result = result.reshape(-1).expand(n)
+    require(result.isfinite(), f"{name} is not finite", at)
+    return result
+
+
+def require(good: Tensor, complaint: str, at: At) -> None:
+    """Raise, naming the first point at which `good` [N] is false."""
+    if not good.all():
+        i = int(good.logical_not().nonzero()[0])
+        where = [f"{k} = {v[i].tolist()}" for k, v in at._asdict().items() if v is not None]
+        raise ValueError(f"{complaint} at {', '.join(where)}")
+
+
+def _call(function: Callable[..., Any], name: str, given: dict[str, Tensor | None]) -> Tensor:
+    """Call a user's function on copies of its arguments: tensors or, failing that, arrays."""
+    arguments = {key: value.detach() for key, value in given.items() if value is not None}
+    # Sources made by autograd need gradients on; NumPy warns about torch's __array_wrap__.
+    with torch.enable_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "__array_wrap__", DeprecationWarning)
+        try:
+            result = function(*(value.clone() for value in arguments.values()))
+        except (TypeError, AttributeError, ValueError, RuntimeError) as error:
+            try:
+                result = function(*(value.numpy().copy() for value in arguments.values()))
+            except Exception:
+                _check_signature(function, name, list(arguments))
+                error.add_note(f"raised by the function given as {name}")
+                raise error from None
+    return as_float64(result, f"the result of {name}")
+
+
+def _check_signature(function: Callable[..., Any], name: str, arguments: list[str]) -> None:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be a function of ({', '.join(arguments)}), but takes "
+            f"{inspect.signature(function)}"
+        ) from None
+    except ValueError:  # a builtin with no signature: let its own error speak
+        pass
+
+
+def _tangent(value: Nonlinear, name: str, at: At) -> Tensor:
+    """A nonlinear datum with the right value and, for autograd, the right slope in u.
+
+    Central differences give the slope, so that functions written in NumPy work too.
+    """
+    if at.u is None:
+        raise TypeError(f"{name} is Nonlinear, which is not supported here; use solve")
+
+    def function(u: Tensor) -> Tensor:
+        return _call(value.function, name, {"x": at.x, "t": at.t, "u": u})
+
+    u = at.u.detach()
+    result = function(u)
+    if not at.u.requires_grad or result.shape[:1] != u.shape:
+        return result
+    step = 1e-6 * (u.abs() + 1e-3 * u.abs().max()).clamp(min=1e-30)
+    shape = (-1,) + (1,) * (result.ndim - 1)
+    slope = (function(u + step) - function(u - step)) / (2 * step).reshape(shape)
+    return result + slope.nan_to_num(0.0, 0.0, 0.0) * (at.u - u).reshape(shape)

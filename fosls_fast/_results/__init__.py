@@ -1,0 +1,1 @@
+"""Solutions, their pictures and their files."""

@@ -1,0 +1,205 @@
+"""A solved problem: values, fluxes and how far to trust them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._problems.data import At, as_float64, require
+from .._problems.geometry import Layout
+
+BLOCK = 1 << 16  # points evaluated at once, which bounds the memory of a query
+
+
+class Piece(NamedTuple):
+    """The part of one region inside a box."""
+
+    lo: np.ndarray
+    hi: np.ndarray
+    region: int
+
+
+class Field(Protocol):
+    """Networks that give u and σ = Λ∇u in the user's units."""
+
+    def __call__(self, x: Tensor, t: Tensor | None) -> Tensor:
+        """(u, σ) [N, 1 + d] at points x [N, d] of the domain, all float64 on the CPU."""
+
+    def pieces(self, t: float | None) -> Sequence[Piece]:
+        """A partition of the domain on whose parts the field is smooth at time t."""
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Relative error estimates; `flux_refusal` says why the flux is withheld, if it is."""
+
+    error: float
+    flux_error: float
+    imbalance: float
+    flux_refusal: str | None = None
+
+
+class NotConverged(RuntimeError):  # noqa: N818
+    """The tolerance was missed. `solution` is the best one found, or None if there was none."""
+
+    def __init__(self, message: str, solution: Solution | None = None) -> None:
+        super().__init__(message)
+        self.solution = solution
+
+
+class Solution:
+    """u and its flux, as `solve`, `load` or a loss's `solution` return them.
+
+    Queries take x as [N, d] (or one point, or [N] in one dimension) and, for `Heat`, t as a
+    number or [N]. They return float64 tensors in the user's units.
+    """
+
+    def __init__(
+        self,
+        field: Field,
+        layout: Layout,
+        duration: float | None,
+        accuracy: Accuracy | Callable[[], Accuracy],
+    ) -> None:
+        self.field, self.layout, self.duration = field, layout, duration
+        self._accuracy = accuracy  # a function where it is costly, called on first use
+
+    def __call__(self, x: Any, t: Any = None) -> Tensor:
+        """u, [N]."""
+        return self._evaluate(x, t, slice(0, 1))[:, 0]
+
+    def flux(self, x: Any, t: Any = None) -> Tensor:
+        """-Λ∇u, [N, d]."""
+        self._require_flux()
+        return self._evaluate(x, t, slice(1, None)).neg_()
+
+    def outflow(self, side: str, t: Any = None) -> Tensor:
+        """The heat leaving through a side in a unit of time: a scalar, or one for each t."""
+        sides = self.layout.domain.sides
+        if side not in sides:
+            raise ValueError(f"side {side!r} is unknown; the sides are {list(sides)}")
+        self._require_flux()
+        times = self._times(t)
+        if times is None:
+            return outflows(self.field, self.layout, None)[side]
+        values = [outflows(self.field, self.layout, s)[side] for s in times.flatten().tolist()]
+        return torch.tensor(values, dtype=torch.float64).reshape(times.shape)
+
+    @property
+    def accuracy(self) -> Accuracy:
+        """All the estimates together."""
+        if callable(self._accuracy):
+            self._accuracy = self._accuracy()
+        return self._accuracy
+
+    @property
+    def error_estimate(self) -> float:
+        """The estimated RMS error of u, relative to the RMS of u about its mean."""
+        return self.accuracy.error
+
+    @property
+    def flux_error_estimate(self) -> float:
+        """The estimated RMS error of the flux, relative to its RMS."""
+        return self.accuracy.flux_error
+
+    @property
+    def imbalance(self) -> float:
+        """Heat produced, less heat stored and lost, relative to the heat that moves."""
+        return self.accuracy.imbalance
+
+    def __repr__(self) -> str:
+        parts = [repr(self.layout.domain)]
+        if self.duration is not None:
+            parts.append(f"t ≤ {self.duration:g}")
+        if isinstance(self._accuracy, Accuracy):
+            flux = "refused" if self._accuracy.flux_refusal else f"{self.flux_error_estimate:.0e}"
+            parts += [f"error {self.error_estimate:.0e}", f"flux error {flux}"]
+        return f"Solution({', '.join(parts)})"
+
+    def _require_flux(self) -> None:
+        if isinstance(self._accuracy, Accuracy) and self._accuracy.flux_refusal:
+            raise NotConverged(self._accuracy.flux_refusal, self)
+
+    def _times(self, t: Any) -> Tensor | None:
+        if self.duration is None:
+            if t is not None:
+                raise TypeError("t was given, but this solution is steady")
+            return None
+        if t is None:
+            raise TypeError(f"t is missing: this solution has times from 0 to {self.duration:g}")
+        times = as_float64(t, "t")
+        slack = 1e-6 * self.duration  # the end of the span, rounded to float32
+        outside = ~((times >= -slack) & (times <= self.duration + slack))
+        if outside.any():
+            raise ValueError(
+                f"t = {times[outside][0].item()} is outside the span from 0 to {self.duration:g}"
+            )
+        return times.clamp(0, self.duration)
+
+    def _evaluate(self, x: Any, t: Any, columns: slice) -> Tensor:
+        d = self.layout.domain.dimension
+        x, times = as_points(x, d), self._times(t)
+        if times is not None:
+            if times.numel() != 1 and len(x) == 1:
+                x = x.expand(times.numel(), d)
+            if times.numel() not in (1, len(x)) or times.squeeze().ndim > 1:
+                raise ValueError(f"t must be a number or [{len(x)}], got {list(times.shape)}")
+            times = times.reshape(-1).expand(len(x))
+        result = torch.empty(len(x), len(range(1 + d)[columns]), dtype=torch.float64)
+        for start in range(0, len(x), BLOCK):
+            block = slice(start, start + BLOCK)
+            require_inside(self.layout, x[block])
+            result[block] = self.field(x[block], None if times is None else times[block])[
+                :, columns
+            ]
+        return result
+
+
+def as_points(x: Any, dimension: int, name: str = "x") -> Tensor:
+    """Points as users give them, as float64 [N, d]."""
+    points = as_float64(x, name)
+    if points.ndim < 2 and (dimension == 1 or points.numel() in (0, dimension)):
+        points = points.reshape(-1, dimension)
+    if points.ndim != 2 or points.shape[1] != dimension:
+        raise ValueError(f"{name} must have shape [N, {dimension}], got {list(points.shape)}")
+    return points
+
+
+def require_inside(layout: Layout, x: Tensor) -> None:
+    """Refuse points that are not finite, or outside the domain beyond rounding."""
+    require(x.isfinite().all(1), "a point is not finite", At(x))
+    inside = torch.from_numpy(layout.domain.contains(x.numpy()))
+    require(inside, f"a point is outside {layout.domain!r}", At(x))
+
+
+def outflows(field: Field, layout: Layout, t: float | None) -> dict[str, Tensor]:
+    """The outward integral of the flux over each side."""
+    x, areas, sides = boundary_rule(layout, field.pieces(t))
+    flux = -field(x, None if t is None else x.new_full((len(x),), t))[:, 1:]
+    names = layout.domain.sides
+    totals = x.new_zeros(len(names)).index_add_(0, sides, (flux * areas).sum(1))
+    return dict(zip(names, totals, strict=True))
+
+
+def boundary_rule(layout: Layout, pieces: Sequence[Piece]) -> tuple[Tensor, Tensor, Tensor]:
+    """Points on the boundary, outward normals times weights, and the indices of their sides.
+
+    The rule is graded, because the flux may be singular where a side ends.
+    """
+    index = {side: i for i, side in enumerate(layout.domain.sides)}
+    facets = [
+        facet
+        for piece in pieces
+        for facet in layout.surface(*piece, 24, graded=True)
+        if facet.side is not None
+    ]
+    return (
+        torch.from_numpy(np.concatenate([f.x for f in facets])),
+        torch.from_numpy(np.concatenate([f.normal * f.w[:, None] for f in facets])),
+        torch.cat([torch.full((len(f.w),), index[f.side]) for f in facets if f.side is not None]),
+    )
