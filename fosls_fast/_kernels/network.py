@@ -36,7 +36,7 @@ _SETTINGS: dict[str, dict[str, object]] = {
 }
 
 
-def _code(activation: str) -> int:
+def activation_code(activation: str) -> int:
     if not isinstance(activation, str) or activation not in _CODES:
         raise ValueError(f"activation must be one of {', '.join(_CODES)}; got {activation!r}")
     return _CODES[activation]
@@ -59,7 +59,7 @@ class MLP(nn.Sequential):
             raise ValueError(
                 f"widths must hold at least two positive sizes, inputs first; got {sizes}"
             )
-        _code(activation)
+        activation_code(activation)
         modules: list[nn.Module] = []
         for inputs, outputs in pairwise(sizes):
             linear = nn.Linear(inputs, outputs)
@@ -125,7 +125,7 @@ class Layers:
         self.weights = tuple(weights)
         self.biases = tuple(biases)
         self.activations = tuple(activations)
-        self.codes = [_code(name) for name in activations]
+        self.codes = [activation_code(name) for name in activations]
         self.dtype = weights[0].dtype
         self.device = weights[0].device
         self.inputs = width = weights[0].shape[-1]
@@ -179,6 +179,14 @@ class Layers:
         if len(modules) % 2 == 0:
             raise ValueError("net must end with an nn.Linear; add one, or drop the last activation")
         return Layers(weights, biases, activations)  # type: ignore[arg-type]
+
+    def holding(self, tensors: Sequence[Tensor]) -> Layers:
+        """The same structure with other `tensors`."""
+        weights, biases, rest = [], [], iter(tensors)
+        for bias in self.biases:
+            weights.append(next(rest))
+            biases.append(None if bias is None else next(rest))
+        return Layers(weights, biases, self.activations)
 
     @property
     def parameters(self) -> tuple[Tensor, ...]:

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import reference
+from . import ops, reference
+from .autograd import Push, Squares, flatten
+from .backend import is_fused
 from .batch import Batch, Seeds
-from .network import Layers
+from .network import Layers, activation_code
 
 
-def _check_seeds(layers: Layers, seeds: Seeds) -> None:
+def _check_seeds(layers: Layers, seeds: Seeds, *activations: str) -> None:
     streams = seeds.streams
     if streams.shape[2] != layers.inputs:
         raise ValueError(
@@ -22,7 +24,7 @@ def _check_seeds(layers: Layers, seeds: Seeds) -> None:
             f"net is {layers.dtype} on {layers.device} but the points are {streams.dtype} on "
             f"{streams.device}; move one of them with .to(...)"
         )
-    if seeds.products and "relu" in layers.activations:
+    if seeds.products and "relu" in layers.activations + activations:
         raise ValueError(
             "net uses ReLU, which has no second derivative; use a smooth activation such as tanh"
         )
@@ -37,10 +39,24 @@ def _check_batch(layers: Layers, batch: Batch) -> None:
         )
 
 
+def _is_fused(backend: str, layers: Layers, obstacle: str | None = None) -> bool:
+    if torch._C._are_functorch_transforms_active():
+        obstacle = "torch.func transforms cannot see into them"
+    return is_fused(backend, layers.device, layers.dtype, obstacle)
+
+
+def _is_traced(*tensors: Tensor | None) -> bool:
+    """Whether autograd is following any of `tensors`."""
+    return torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])
+
+
 def push(layers: Layers, seeds: Seeds, backend: str = "auto") -> Tensor:
     """The output jet [N, S, O], differentiable in the parameters and the seeds."""
     _check_seeds(layers, seeds)
-    return reference.push(layers, seeds)
+    obstacle = "they give no gradient in coefficients" if _is_traced(seeds.coefficients) else None
+    if not _is_fused(backend, layers, obstacle):
+        return reference.push(layers, seeds)
+    return Push.apply(layers, seeds, seeds.streams, *layers.tensors)
 
 
 @torch.no_grad()
@@ -48,21 +64,36 @@ def features(
     weight: Tensor, bias: Tensor | None, activation: str, seeds: Seeds, backend: str = "auto"
 ) -> Tensor:
     """The streams [N, S, M] of one activated layer with `weight` [M, D]. No autograd."""
-    return reference.features(weight, bias, activation, seeds)
+    layers, codes = Layers([weight], [bias], []), [activation_code(activation)]
+    _check_seeds(layers, seeds, activation)
+    if not _is_fused(backend, layers):
+        return reference.features(weight, bias, activation, seeds)
+    return ops.push(layers.tensors, codes, seeds.streams, seeds.coefficients, seeds.plan)
 
 
 def squares(layers: Layers, batches: Sequence[Batch], backend: str = "auto") -> Tensor:
     """Σ r² over the rows of all `batches`. One pass gives it and its parameter gradient."""
     for batch in batches:
         _check_batch(layers, batch)
-    return reference.squares(layers, batches)
+    if not _is_fused(backend, layers):
+        return reference.squares(layers, batches)
+    rows, plan = flatten(batches)
+    if _is_traced(*rows):  # the one-pass kernel differentiates in the parameters alone
+        parts = [b.rows(push(layers, b.seeds, backend)).square().sum() for b in batches]
+        return torch.stack(parts).sum()
+    if _is_traced(*layers.tensors):
+        return Squares.apply(layers, tuple(batches), *layers.tensors)
+    return ops.squares(layers.tensors, layers.codes, [False] * len(layers.tensors), rows, plan)[0]
 
 
 @torch.no_grad()
 def residuals(layers: Layers, batch: Batch, backend: str = "auto") -> Tensor:
     """The rows [N, R]. No autograd."""
     _check_batch(layers, batch)
-    return reference.residuals(layers, batch)
+    if not _is_fused(backend, layers):
+        return reference.residuals(layers, batch)
+    wanted = [False] * len(layers.tensors)
+    return ops.jacobian(layers.tensors, layers.codes, wanted, *flatten([batch]))[0]
 
 
 @torch.no_grad()
@@ -70,8 +101,12 @@ def jacobian(layers: Layers, batch: Batch, backend: str = "auto") -> tuple[Tenso
     """The rows [N R] and their Jacobian [N R, P] in the parameters that require grad."""
     _check_batch(layers, batch)
     wanted = [tensor.requires_grad for tensor in layers.tensors]
-    r, matrix = reference.jacobian(layers, batch, wanted)
-    return r, _add_tied_columns(matrix, [t for t in layers.tensors if t.requires_grad])
+    if _is_fused(backend, layers):
+        r, matrix = ops.jacobian(layers.tensors, layers.codes, wanted, *flatten([batch]))
+    else:
+        r, matrix = reference.jacobian(layers, batch, wanted)
+    trained = [tensor for tensor in layers.tensors if tensor.requires_grad]
+    return r.flatten(), _add_tied_columns(matrix.flatten(0, 1), trained)
 
 
 def _add_tied_columns(matrix: Tensor, tensors: list[Tensor]) -> Tensor:
@@ -90,4 +125,11 @@ def gram(matrix: Tensor, out: Tensor, backend: str = "auto") -> None:
     Only the lower triangle of `out`, diagonal included, is valid afterwards: the one that
     `torch.linalg.cholesky` reads.
     """
-    out.addmm_(matrix.T, matrix)
+    if matrix.ndim != 2 or out.shape != (matrix.shape[1],) * 2:
+        raise ValueError(
+            f"matrix must be [M, P] and out [P, P]; got {list(matrix.shape)} and {list(out.shape)}"
+        )
+    if is_fused(backend, out.device, out.dtype):
+        ops.gram(matrix, out)
+    else:
+        out.addmm_(matrix.T, matrix)

@@ -78,7 +78,7 @@ def squares(layers: Layers, batches: Sequence[Batch]) -> Tensor:
 
 
 def jacobian(layers: Layers, batch: Batch, wanted: Sequence[bool]) -> tuple[Tensor, Tensor]:
-    """Rows [N R] and their derivatives in the `wanted` ones of `layers.tensors`."""
+    """Rows [N, R] and their derivatives [N, R, P] in the `wanted` ones of `layers.tensors`."""
     with torch.enable_grad():
         streams = batch.seeds.streams.detach().requires_grad_()
         entering, leaving = _sweep(layers, batch.seeds, streams)
@@ -94,4 +94,4 @@ def jacobian(layers: Layers, batch: Batch, wanted: Sequence[bool]) -> tuple[Tens
                 next(blocks).copy_((dz.mT @ h).flatten(1))
             if bias is not None and next(want):
                 next(blocks).copy_(dz[:, 0])
-    return r.flatten(), matrix.flatten(0, 1)
+    return r, matrix

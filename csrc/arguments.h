@@ -1,0 +1,170 @@
+// From Python objects to the structs of kernels.h, checking all that a kernel relies on.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+
+namespace fosls {
+
+namespace py = pybind11;
+
+// The leading fields of the DLPack 1.x structs through which torch shows a tensor without a copy.
+struct TensorView {
+  void* data;
+  std::int32_t device_type, device_index, rank;
+  std::uint8_t type_code, bits;
+  std::uint16_t lanes;
+  const Index *shape, *strides;
+  std::uint64_t byte_offset;
+};
+
+struct ExchangeApi {
+  std::uint32_t major, minor;
+  void* unused[4];
+  int (*view)(void* object, TensorView* out);
+};
+
+constexpr std::int32_t kCpu = 1, kCuda = 2;
+constexpr std::uint8_t kFloatingPoint = 2;
+
+// Bounds every size but the number of points, so that no index computation overflows.
+constexpr Index kLargestSize = Index{1} << 20;
+constexpr Index kAny = -1;
+
+inline void require(bool condition, const char* name, const char* requirement) {
+  if (!condition) throw py::value_error(std::string(name) + " must " + requirement);
+}
+
+inline py::handle tensor_type;
+inline const ExchangeApi* exchange_api;
+
+inline void import_torch() {
+  tensor_type = py::object(py::module_::import("torch").attr("Tensor")).release();
+  exchange_api =
+      py::capsule(tensor_type.attr("__dlpack_c_exchange_api__")).get_pointer<ExchangeApi>();
+  if (exchange_api->major != 1) throw py::import_error("torch's DLPack version is not 1.x");
+}
+
+inline TensorView view(py::handle tensor, const char* name) {
+  if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr()))) {
+    throw py::type_error(std::string(name) + " must be a tensor");
+  }
+  TensorView out;
+  if (exchange_api->view(tensor.ptr(), &out) != 0) throw py::error_already_set();
+  return out;
+}
+
+// Reads the arguments of one call, and holds what the resulting structs point to.
+template <class T>
+class Arguments {
+ public:
+  Arguments(std::int32_t device_type, std::int32_t device_index)
+      : device_type_(device_type), device_index_(device_index) {}
+
+  // The data of a contiguous tensor of this `shape`; `sizes` receives the actual one.
+  T* array(py::handle tensor, const char* name, std::initializer_list<Index> shape,
+           Index* sizes = nullptr) {
+    const TensorView t = view(tensor, name);
+    held_.push_back(py::reinterpret_borrow<py::object>(tensor));
+    require(t.type_code == kFloatingPoint && t.bits == 8 * sizeof(T) && t.lanes == 1, name,
+            "be float32 or float64, like every tensor of the call");
+    require(t.device_type == device_type_ && t.device_index == device_index_, name,
+            "be on the back end's device, like every tensor of the call");
+    require(t.rank == static_cast<int>(shape.size()), name, "have the documented rank");
+    bool empty = false;
+    for (int i = 0; i < t.rank; ++i) {
+      const Index wanted = shape.begin()[i];
+      require(wanted == kAny || wanted == t.shape[i], name, "match the other tensors in shape");
+      require(wanted != kAny || i == 0 || t.shape[i] <= kLargestSize, name,
+              "have sizes of at most 2^20, the first aside");
+      if (sizes) sizes[i] = t.shape[i];
+      empty |= t.shape[i] == 0;
+    }
+    if (empty) return nullptr;
+    Index stride = 1;
+    for (int i = t.rank - 1; i >= 0; stride *= t.shape[i--]) {
+      require(t.shape[i] == 1 || !t.strides || t.strides[i] == stride, name, "be contiguous");
+    }
+    require(t.data != nullptr, name, "have memory behind it");
+    return reinterpret_cast<T*>(static_cast<char*>(t.data) + t.byte_offset);
+  }
+
+  // `tensors` holds each weight, followed by its bias if it has one; `wanted` has a flag for each.
+  Network<T> network(const py::list& tensors, const std::vector<int>& activations,
+                     const std::vector<bool>& wanted, bool may_end_activated = false) {
+    require(wanted.size() == tensors.size(), "wanted", "have a flag for each parameter");
+    Index parameters = 0;
+    for (std::size_t i = 0; i < wanted.size(); ++i) {
+      const auto place = [&](Index size) { return wanted[i] ? (parameters += size) - size : -1; };
+      if (!layers_.empty() && !layers_.back().bias && view(tensors[i], "bias").rank == 1) {
+        Layer<T>& layer = layers_.back();
+        layer.bias = array(tensors[i], "bias", {layer.outputs});
+        layer.bias_at = place(layer.outputs);
+        continue;
+      }
+      Index n[2];
+      const T* weight =
+          array(tensors[i], "weight", {kAny, layers_.empty() ? kAny : layers_.back().outputs}, n);
+      require(weight && n[0] <= kLargestSize, "weight", "have sizes from 1 to 2^20");
+      layers_.push_back(
+          {weight, nullptr, int(n[1]), int(n[0]), Activation::none, place(n[0] * n[1]), -1});
+    }
+    require(!layers_.empty(), "parameters", "hold a weight");
+    require(activations.size() + 1 == layers_.size() ||
+                (may_end_activated && activations.size() == layers_.size()),
+            "activations", "have a code for each hidden layer");
+    for (std::size_t i = 0; i < activations.size(); ++i) {
+      require(0 <= activations[i] && activations[i] < int(Activation::none), "activations",
+              "hold known codes");
+      layers_[i].activation = Activation(activations[i]);
+    }
+    return {layers_.data(), int(layers_.size()), parameters};
+  }
+
+  int outputs() const { return layers_.back().outputs; }
+
+  // Call after `network`. Each call consumes one plan: first, terms, then k, a, b for each term.
+  Seeds<T> seeds(py::handle streams, py::handle coefficients, const std::vector<int>& plans) {
+    Index n[3];
+    const T* data = array(streams, "streams", {kAny, kAny, layers_.front().inputs}, n);
+    require(plans.size() - read_ >= 2, "plan", "begin with first and the number of products");
+    const int count = int(n[1]), first = plans[read_], terms = plans[read_ + 1];
+    read_ += 2;
+    require(0 <= first && first < count, "plan", "have fewer first-order streams than streams");
+    require(0 <= terms && std::size_t(terms) <= (plans.size() - read_) / 3, "plan",
+            "hold three streams for each product");
+    std::vector<Product>& products = products_.emplace_back();
+    for (int t = 0; t < terms; ++t, read_ += 3) {
+      const int k = plans[read_], a = plans[read_ + 1], b = plans[read_ + 2];
+      require(first < k && k < count && 1 <= a && a <= first && 1 <= b && b <= first, "plan",
+              "make second-order streams from first-order ones");
+      products.push_back({k, a, b});
+    }
+    const T* c =
+        coefficients.is_none() ? nullptr : array(coefficients, "coefficients", {n[0], terms});
+    return {data, c, products.data(), n[0], count, first, terms};
+  }
+
+  // From four items of `tensors`: streams, coefficients, a and b.
+  Batch<T> batch(const py::list& tensors, std::size_t at, const std::vector<int>& plans) {
+    require(at + 4 <= tensors.size(), "batches", "hold streams, coefficients, a and b for each");
+    const Seeds<T> s = seeds(tensors[at], tensors[at + 1], plans);
+    Index n[4];
+    const T* a = array(tensors[at + 2], "a", {s.points, kAny, s.count, outputs()}, n);
+    return {s, a, array(tensors[at + 3], "b", {s.points, n[1]}), int(n[1])};
+  }
+
+ private:
+  std::int32_t device_type_, device_index_;
+  std::size_t read_ = 0;
+  std::vector<Layer<T>> layers_;
+  std::vector<std::vector<Product>> products_;
+  std::vector<py::object> held_;  // alive while the GIL is released, whatever becomes of the lists
+};
+
+}  // namespace fosls

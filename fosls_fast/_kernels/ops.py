@@ -1,0 +1,142 @@
+"""The extension's functions as torch ops, `torch.ops.fosls_fast.*`, without autograd.
+
+A network is `parameters`, each weight followed by its bias if it has one, with the `activations`
+codes. `wanted` flags the parameters to differentiate in. `batches` holds streams, coefficients,
+a and b for each batch, and `plan` holds `Seeds.plan` for each. The extension checks all of it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backend import native, target
+
+library = torch.library.Library("fosls_fast", "DEF")
+
+Tensors = Sequence[Tensor]
+Optionals = Sequence[Tensor | None]
+Codes = Sequence[int]
+Flags = Sequence[bool]
+
+
+def _op(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Register a kernel. Directly, as `torch.library.custom_op` costs several times more a call."""
+
+    def register(kernel: Callable[..., Any]) -> Any:
+        name = library.define(schema)
+        library.impl(name, kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fosls_fast::{name}", fake, lib=library)
+        return getattr(torch.ops.fosls_fast, name).default
+
+    return register
+
+
+def _dense(tensors: Optionals) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def _count(parameters: Tensors, wanted: Flags) -> int:
+    return sum([p.numel() for p, want in zip(parameters, wanted, strict=True) if want])
+
+
+def _new_push(parameters: Tensors, activations: Codes, streams: Tensor, *_: Any) -> Tensor:
+    return streams.new_empty(*streams.shape[:2], parameters[-1].shape[0])
+
+
+@_op(
+    "push(Tensor[] parameters, int[] activations, Tensor streams, Tensor? coefficients, "
+    "int[] plan) -> Tensor",
+    _new_push,
+)
+def push(
+    parameters: Tensors,
+    activations: Codes,
+    streams: Tensor,
+    coefficients: Tensor | None,
+    plan: Codes,
+) -> Tensor:
+    """The output jet. With as many activations as weights, the last layer is activated too."""
+    out = _new_push(parameters, activations, streams)
+    seeds = _dense([streams, coefficients])
+    native.push(target(out), _dense(parameters), activations, *seeds, plan, out)
+    return out
+
+
+def _new_pull(
+    parameters: Tensors, activations: Codes, wanted: Flags, inward: bool, streams: Tensor, *_: Any
+) -> tuple[Tensor, Tensor]:
+    gradient = streams.new_empty(_count(parameters, wanted))
+    return gradient, streams.new_empty(streams.shape if inward else 0)
+
+
+@_op(
+    "pull(Tensor[] parameters, int[] activations, bool[] wanted, bool inward, Tensor streams, "
+    "Tensor? coefficients, int[] plan, Tensor cotangent) -> (Tensor, Tensor)",
+    _new_pull,
+)
+def pull(
+    parameters: Tensors,
+    activations: Codes,
+    wanted: Flags,
+    inward: bool,
+    streams: Tensor,
+    coefficients: Tensor | None,
+    plan: Codes,
+    cotangent: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The backward of `push`: the flat parameter gradient and, if `inward`, the streams'."""
+    gradient, pulled = _new_pull(parameters, activations, wanted, inward, streams)
+    network = _dense(parameters), activations, wanted
+    seeds = *_dense([streams, coefficients]), plan
+    outputs = gradient, pulled if inward else None
+    native.pull(target(gradient), *network, *seeds, cotangent.contiguous(), *outputs)
+    return gradient, pulled
+
+
+def _new_squares(
+    parameters: Tensors, activations: Codes, wanted: Flags, *_: Any
+) -> tuple[Tensor, Tensor]:
+    return parameters[0].new_empty(()), parameters[0].new_empty(_count(parameters, wanted))
+
+
+_ROWS = "(Tensor[] parameters, int[] activations, bool[] wanted, Tensor?[] batches, int[] plan)"
+
+
+@_op(f"squares{_ROWS} -> (Tensor, Tensor)", _new_squares)
+def squares(
+    parameters: Tensors, activations: Codes, wanted: Flags, batches: Optionals, plan: Codes
+) -> tuple[Tensor, Tensor]:
+    """Σ r² and its flat gradient."""
+    loss, gradient = _new_squares(parameters, activations, wanted)
+    network = _dense(parameters), activations, wanted
+    native.squares(target(loss), *network, _dense(batches), plan, loss, gradient)
+    return loss, gradient
+
+
+def _new_jacobian(
+    parameters: Tensors, activations: Codes, wanted: Flags, batches: Sequence[Any], *_: Any
+) -> tuple[Tensor, Tensor]:
+    b = batches[3]
+    return b.new_empty(b.shape), b.new_empty(*b.shape, _count(parameters, wanted))
+
+
+@_op(f"jacobian{_ROWS} -> (Tensor, Tensor)", _new_jacobian)
+def jacobian(
+    parameters: Tensors, activations: Codes, wanted: Flags, batches: Optionals, plan: Codes
+) -> tuple[Tensor, Tensor]:
+    """The rows [N, R] of one batch and their Jacobian [N, R, P]."""
+    r, matrix = _new_jacobian(parameters, activations, wanted, batches)
+    network = _dense(parameters), activations, wanted
+    native.jacobian(target(r), *network, _dense(batches), plan, r, matrix)
+    return r, matrix
+
+
+@_op("gram(Tensor matrix, Tensor(a!) out) -> ()", lambda matrix, out: None)
+def gram(matrix: Tensor, out: Tensor) -> None:
+    """Add JᵀJ to the lower triangle of `out`."""
+    dense = out.contiguous()
+    native.gram(target(out), matrix.contiguous(), dense)
+    if dense is not out:
+        out.copy_(dense)
