@@ -1,5 +1,6 @@
 """Neural least-squares solvers for diffusion and heat conduction."""
 
+from ._kernels import MLP, Jet, Sine, backend_info, jet
 from ._problems.conditions import Dirichlet, Neumann, Periodic, Radiation, Robin
 from ._problems.conductivity import FieldAligned
 from ._problems.data import Nonlinear
@@ -8,12 +9,14 @@ from ._problems.problems import Diffusion, Heat, Material
 from ._results.solution import NotConverged, Solution
 
 __all__ = [
+    "MLP",
     "Box",
     "Diffusion",
     "Dirichlet",
     "FieldAligned",
     "Heat",
     "Interval",
+    "Jet",
     "Material",
     "Neumann",
     "Nonlinear",
@@ -21,5 +24,8 @@ __all__ = [
     "Periodic",
     "Radiation",
     "Robin",
+    "Sine",
     "Solution",
+    "backend_info",
+    "jet",
 ]
