@@ -80,7 +80,7 @@ void call(const Target& target, py::handle like, Body&& body) {
                                   [&](const Entry& e) { return e.name == std::get<0>(target); });
   require(entry != backends().end(), "the back end", "be one of backends()");
   const TensorView t = view(like, "the output");
-  Workspaces workspaces{std::get<1>(target), entry->device_type, {}};
+  Workspaces workspaces{std::get<1>(target), entry->device_type, py::list()};
   const Context context{
       allocate,           &workspaces,    std::clamp(std::get<2>(target), 1, 1024),
       parallel_for,       t.device_index, reinterpret_cast<void*>(std::get<3>(target)),

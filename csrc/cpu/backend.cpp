@@ -1,0 +1,200 @@
+// The CPU kernels. Compiled once for each instruction set, under the name FOSLS_BACKEND.
+#include "gradient.h"
+#include "gram.h"
+
+namespace fosls {
+namespace {
+
+// One call: the network packed, and each thread with its own tile and sums.
+template <class T>
+class Pass {
+  static constexpr int L = kLanes<T>;
+
+ public:
+  struct alignas(64) Worker {
+    Tile<T> tile;
+    Gradient<T> gradient;
+    double loss;
+  };
+
+  Pass(const Context& context, const Network<T>& net, Sweep sweep, bool inward = false)
+      : context_(context), weights_(net, sweep, inward) {}
+
+  bool goes_back() const { return weights_.sweep != Sweep::none; }
+
+  // Calls body(worker, batch) after the forward sweep of each tile, and returns the sum of the
+  // workers' losses. `gradient` [P] receives the sum of their gradients.
+  template <class Body>
+  double run(const Batch<T>* batches, int count, T* gradient, Body&& body) {
+    prepare(batches, count, gradient);
+    const int workers = int(workers_.size());
+    const bool sums = weights_.sweep == Sweep::gradient;
+    in_parallel(context_, workers, [&](int w) {
+      Worker& worker = workers_[w];
+      if (sums) worker.gradient.begin();
+      for (const Batch<T>* batch = batches; batch != batches + count; ++batch) {
+        const Index step = weights_.groups(batch->seeds) * L;
+        const auto [begin, end] = share(batch->seeds.points, L, w, workers);
+        for (Index start = begin; start < end; start += step) {
+          worker.tile.forward(batch->seeds, {start, std::min(end, start + step)});
+          body(worker, *batch);
+        }
+      }
+      if (sums) worker.gradient.flush();
+    });
+    if (sums && workers > 1) add_gradients(gradient);
+    double loss = 0;
+    for (const Worker& worker : workers_) loss += worker.loss;
+    return loss;
+  }
+
+ private:
+  void prepare(const Batch<T>* batches, int count, T* gradient) {
+    const Network<T>& net = weights_.net;
+    Capacity capacity;
+    Index most_groups = 0;
+    double slabs = 0;
+    for (const Batch<T>* batch = batches; batch != batches + count; ++batch) {
+      const Seeds<T>& seeds = batch->seeds;
+      const Index all = ceil_div(seeds.points, L);
+      const Index groups = std::min<Index>(all, weights_.groups(seeds));
+      const Index row = Index(seeds.count) * net.layers[net.depth - 1].outputs + 1;
+      capacity.slabs = std::max(capacity.slabs, groups * seeds.count);
+      capacity.coefficients = std::max(capacity.coefficients, groups * seeds.terms);
+      if (all) capacity.rows = std::max(capacity.rows, batch->rows * row);
+      most_groups = std::max(most_groups, all);
+      slabs += double(all) * seeds.count;
+    }
+    // An activation costs about as much as 16 more inputs would.
+    const double work = slabs * (weights_.size + 16.0 * weights_.widest) * (goes_back() ? 3 : 1);
+    const int workers = workers_for(context_, work, most_groups);
+    workers_.reserve(workers);
+    for (int w = 0; w < workers; ++w) workers_.push_back({Tile<T>(weights_), Gradient<T>(net), 0});
+    Arena<T>::lay_out(context_, [&](Arena<T>& arena) {
+      weights_.place(arena);
+      for (int w = 0; w < workers; ++w) {
+        workers_[w].tile.place(arena, capacity);
+        if (weights_.sweep != Sweep::gradient) continue;
+        workers_[w].gradient.place(arena, w == 0 ? gradient : nullptr);
+      }
+    });
+    const int packers = workers_for(context_, double(weights_.size), workers);
+    in_parallel(context_, packers, [&](int w) { weights_.fill(w, packers); });
+  }
+
+  void add_gradients(T* total) {
+    const Index size = weights_.net.parameters;
+    const int adders = workers_for(context_, double(size) * workers_.size() / L, size);
+    in_parallel(context_, adders, [&](int adder) {
+      const auto [begin, end] = share(size, L, adder, adders);
+      for (std::size_t w = 1; w < workers_.size(); ++w) {
+        const T* part = workers_[w].gradient.flat();
+        for (Index i = begin; i < end; i += L) {
+          const int n = filled<T>(end - i);
+          store(total + i, load(total + i, n) + load(part + i, n), n);
+        }
+      }
+    });
+  }
+
+  const Context& context_;
+  Weights<T> weights_;
+  std::vector<Worker> workers_;
+};
+
+// A group's residual rows r [rows], with their coefficients a [rows, size] as vectors.
+template <class T>
+struct Rows {
+  Index size;
+  Vector<T>*r, *a;
+
+  Rows(const Tile<T>& tile, const Batch<T>& batch, int group)
+      : size(Index(tile.streams()) * tile.outputs()), r(tile.rows()), a(r + batch.rows) {
+    tile.read(r, batch.b, group, batch.rows);
+    tile.read(a, batch.a, group, batch.rows * size);
+    const Vector<T>* out = tile.output(group);
+    for (int row = 0; row < batch.rows; ++row) {
+      Vector<T> sum{};
+      for (Index i = 0; i < size; ++i) sum += a[row * size + i] * out[i];
+      r[row] = sum - r[row];
+    }
+  }
+};
+
+template <class T>
+void push(const Context& context, const Network<T>& net, const Seeds<T>& seeds, T* out) {
+  const Batch<T> only{seeds, nullptr, nullptr, 0};
+  Pass<T>(context, net, Sweep::none).run(&only, 1, nullptr, [&](auto& worker, auto&) {
+    const Tile<T>& tile = worker.tile;
+    for (int g = 0; g < tile.groups(); ++g) {
+      tile.write(out, tile.output(g), g, Index(seeds.count) * tile.outputs());
+    }
+  });
+}
+
+template <class T>
+void pull(const Context& context, const Network<T>& net, const Seeds<T>& seeds, const T* cotangent,
+          T* gradient, T* streams_gradient) {
+  const Batch<T> only{seeds, nullptr, nullptr, 0};
+  Pass<T> pass(context, net, Sweep::gradient, streams_gradient != nullptr);
+  if (!pass.goes_back()) return;
+  pass.run(&only, 1, gradient, [&](auto& worker, auto&) {
+    Tile<T>& tile = worker.tile;
+    for (int g = 0; g < tile.groups(); ++g) {
+      tile.read(tile.cotangent(g), cotangent, g, Index(seeds.count) * tile.outputs());
+    }
+    worker.gradient.add(tile);
+    for (int g = 0; streams_gradient && g < tile.groups(); ++g) {
+      tile.write(streams_gradient, tile.input(g), g, Index(seeds.count) * net.layers[0].inputs);
+    }
+  });
+}
+
+template <class T>
+void squares(const Context& context, const Network<T>& net, const Batch<T>* batches, int count,
+             T* loss, T* gradient) {
+  Pass<T> pass(context, net, Sweep::gradient);
+  *loss = T(pass.run(batches, count, gradient, [&](auto& worker, const Batch<T>& batch) {
+    Tile<T>& tile = worker.tile;
+    Vector<T> sum{};
+    for (int g = 0; g < tile.groups(); ++g) {
+      const auto [size, r, a] = Rows<T>(tile, batch, g);
+      for (int row = 0; row < batch.rows; ++row) sum += r[row] * r[row];
+      for (Index i = 0; i < size; ++i) {
+        Vector<T> half{};
+        for (int row = 0; row < batch.rows; ++row) half += r[row] * a[row * size + i];
+        tile.cotangent(g)[i] = 2 * half;
+      }
+    }
+    for (int lane = 0; lane < kLanes<T>; ++lane) worker.loss += sum[lane];
+    if (pass.goes_back()) worker.gradient.add(tile);
+  }));
+}
+
+template <class T>
+void jacobian(const Context& context, const Network<T>& net, const Batch<T>& batch, T* r,
+              T* matrix) {
+  Pass<T> pass(context, net, Sweep::jacobian);
+  pass.run(&batch, 1, nullptr, [&](auto& worker, auto&) {
+    Tile<T>& tile = worker.tile;
+    for (int g = 0; g < tile.groups(); ++g) tile.write(r, Rows<T>(tile, batch, g).r, g, batch.rows);
+    const Index size = Index(tile.streams()) * tile.outputs();
+    for (int row = 0; pass.goes_back() && row < batch.rows; ++row) {
+      for (int g = 0; g < tile.groups(); ++g) {
+        const T* a = batch.a + (tile.point(g) * batch.rows + row) * size;
+        gather(tile.cotangent(g), a, batch.rows * size, tile.lanes(g), size);
+      }
+      write_jacobian(matrix + row * net.parameters, batch.rows * net.parameters, net, tile);
+    }
+  });
+}
+
+template <class T>
+constexpr Kernels<T> kKernels{push<T>, pull<T>, squares<T>, jacobian<T>, gram<T>};
+
+}  // namespace
+
+extern const Backend FOSLS_BACKEND;
+const Backend FOSLS_BACKEND{kKernels<float>, kKernels<double>};
+
+}  // namespace fosls

@@ -1,0 +1,123 @@
+// From a backward sweep to the parameters: summed over points, or as rows of a Jacobian.
+#pragma once
+
+#include "tile.h"
+
+namespace fosls {
+namespace {
+
+// One thread's sum of the parameter gradient.
+template <class T>
+class Gradient {
+  static constexpr int L = kLanes<T>;
+  // Summing in two stages keeps float32 accurate over millions of points.
+  static constexpr int kTilesPerFlush = 256;
+
+ public:
+  explicit Gradient(const Network<T>& net) : net_(net), sums_(net.depth) {}
+
+  // `flat` [P] is where the result goes; null takes it from the arena.
+  void place(Arena<T>& arena, T* flat) {
+    flat_ = flat ? flat : reinterpret_cast<T*>(arena.vectors(ceil_div(net_.parameters, L)));
+    for (int l = 0; l < net_.depth; ++l) {
+      const Layer<T>& layer = net_.layers[l];
+      if (layer.bias_at >= 0) sums_[l].bias = arena.vectors(layer.outputs);
+      if (layer.weight_at < 0) continue;
+      sums_[l].weight = by_lane(layer) ? arena.dense_matrix(layer.inputs, layer.outputs)
+                                       : arena.matrix(layer.outputs, ceil_div(layer.inputs, L));
+    }
+  }
+
+  void begin() { std::fill_n(flat_, net_.parameters, T(0)); }
+
+  // Runs the tile's backward sweep and adds its gradient.
+  void add(Tile<T>& tile) {
+    const bool fresh = tiles_ == 0;
+    tile.backward([&](int l, Matrix<T> dz) {
+      const Layer<T>& layer = net_.layers[l];
+      const auto [weight, bias] = sums_[l];
+      const int in = layer.inputs, out = layer.outputs;
+      for (int i = 0, slabs = tile.slabs(), step = tile.streams(); bias && i < out; ++i) {
+        Vector<T> sum = dz[0][i];
+        for (int slab = step; slab < slabs; slab += step) sum += dz[slab][i];
+        bias[i] = fresh ? sum : bias[i] + sum;
+      }
+      if (!weight.data) return;
+      if (by_lane(layer)) {
+        if (fresh) std::fill_n(weight.data, Index(in) * out, Vector<T>{});
+        correlate(weight, dz, tile.entering(l), out, in, tile.slabs());
+      } else {
+        multiply(weight, dz, tile.entering_transposed(l), out, tile.slabs() * L,
+                 int(ceil_div(in, L)), !fresh);
+      }
+    });
+    if (++tiles_ == kTilesPerFlush) flush();
+  }
+
+  void flush() {
+    if (std::exchange(tiles_, 0) == 0) return;
+    for (int l = 0; l < net_.depth; ++l) {
+      const Layer<T>& layer = net_.layers[l];
+      const auto [weight, bias] = sums_[l];
+      const Index in = layer.inputs, out = layer.outputs;
+      if (bias) add_lanes(flat_ + layer.bias_at, bias, out);
+      if (!weight.data) continue;
+      T* const to = flat_ + layer.weight_at;
+      if (by_lane(layer)) {
+        add_lanes(to, weight.data, in * out);
+      } else {
+        for (int i = 0; i < out; ++i) add_row(to + i * in, weight, i, int(in));
+      }
+    }
+  }
+
+  const T* flat() const { return flat_; }
+
+ private:
+  // A vector of sums for each weight needs no transpose and pads no width, but takes L times the
+  // memory: right for thin layers, and for small ones that would be padded much.
+  static bool by_lane(const Layer<T>& layer) {
+    const Index in = layer.inputs, out = layer.outputs, padded = ceil_div(in, L) * L;
+    return std::min(in, out) <= 8 || (in * out <= 1600 && 4 * padded > 5 * in);
+  }
+
+  struct Sums {
+    Matrix<T> weight{};
+    Vector<T>* bias = nullptr;
+  };
+  const Network<T>& net_;
+  std::vector<Sums> sums_;
+  T* flat_ = nullptr;
+  int tiles_ = 0;
+};
+
+// Runs the tile's backward sweep and writes point n's gradient [P] at matrix + n stride.
+template <class T>
+void write_jacobian(T* matrix, Index stride, const Network<T>& net, Tile<T>& tile) {
+  constexpr int L = kLanes<T>;
+  const int count = tile.streams();
+  tile.backward([&](int l, Matrix<T> dz) {
+    const Layer<T>& layer = net.layers[l];
+    const int in = layer.inputs, out = layer.outputs;
+    const Matrix<T> h = layer.weight_at >= 0 ? tile.entering_transposed(l) : Matrix<T>{};
+    for (int g = 0, slab = 0; g < tile.groups(); ++g, slab += count) {
+      T* const rows = matrix + tile.point(g) * stride;
+      if (layer.bias_at >= 0) scatter(rows + layer.bias_at, dz[slab], stride, tile.lanes(g), out);
+      for (int lane = 0; h.data && lane < tile.lanes(g); ++lane) {
+        T* to = rows + lane * stride + layer.weight_at;
+        for (int i = 0; i < out; ++i, to += in) {
+          for (int j = 0; j < in; j += L) {
+            Vector<T> sum{};
+            for (int s = slab; s < slab + count; ++s) {
+              sum += reinterpret_cast<const T*>(dz[s] + i)[lane] * h[j / L][s * L + lane];
+            }
+            store(to + j, sum, filled<T>(in - j));
+          }
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace fosls
