@@ -1,20 +1,32 @@
 """Neural least-squares solvers for diffusion and heat conduction."""
 
+from ._front.losses.eigenframe import EigenframeLoss
+from ._front.losses.fosls import FoslsLoss
+from ._front.losses.heat import HeatLoss
+from ._front.train import History, train
 from ._kernels import MLP, Jet, Sine, backend_info, jet
+from ._physics.given import Ansatz
 from ._problems.conditions import Dirichlet, Neumann, Periodic, Radiation, Robin
 from ._problems.conductivity import FieldAligned
 from ._problems.data import Nonlinear
 from ._problems.geometry import Box, Interval
+from ._problems.points import Grid
 from ._problems.problems import Diffusion, Heat, Material
 from ._results.solution import NotConverged, Solution
 
 __all__ = [
     "MLP",
+    "Ansatz",
     "Box",
     "Diffusion",
     "Dirichlet",
+    "EigenframeLoss",
     "FieldAligned",
+    "FoslsLoss",
+    "Grid",
     "Heat",
+    "HeatLoss",
+    "History",
     "Interval",
     "Jet",
     "Material",
@@ -28,4 +40,5 @@ __all__ = [
     "Solution",
     "backend_info",
     "jet",
+    "train",
 ]

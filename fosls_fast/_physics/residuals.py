@@ -5,7 +5,8 @@ With σ = Λ∇u the system is   c u_t - div σ = f,   σ = Λ∇u.   A jet here
 
 Two scales turn every residual into an error in u, so that none needs a weight: a length ℓ, and a
 flux scale S, the conductivity at which the flux is S·u/ℓ. Scaling a constitutive row by
-max(λ_i, S) keeps it of order one at any anisotropy.
+max(λ_i, S) keeps it of order one at any anisotropy. Nonlinear rows are scaled at `at.u` where it
+is given, which keeps their weights fixed, and otherwise at the jet's own u.
 """
 
 from __future__ import annotations
@@ -51,7 +52,8 @@ def constitutive(medium: Medium, at: At, jet: Jet, length: Scale, scale: Scale) 
     d = at.x.shape[1]
     frame = eigenpairs(medium.conductivity, at._replace(u=jet.value[:, 0]))
     flux, gradient = frame.components(jet.value[:, 1:]), frame.components(jet.first[:, 0, :d])
-    size = torch.maximum(frame.values.detach(), _column(scale))
+    typical = frame if at.u is None else eigenpairs(medium.conductivity, at)
+    size = torch.maximum(typical.values.detach(), _column(scale))
     return (flux - frame.values * gradient) * (_column(length) / size)
 
 
@@ -64,28 +66,34 @@ def interior(medium: Medium, at: At, jet: Jet, length: Scale, scale: Scale) -> T
 def boundary(
     condition: Condition, at: At, u: Tensor, inflow: Tensor, length: Scale, scale: Scale
 ) -> Tensor:
-    """The residual of a condition, given u and the inflow σ·n on a side, [N]."""
+    """The residual of a condition as an error in u, given u and the inflow σ·n on a side, [N]."""
+    residual, h = misfit(condition, at, u, inflow)
+    return residual if h is None else residual / (scale / length + h)
+
+
+def misfit(condition: Condition, at: At, u: Tensor, inflow: Tensor) -> tuple[Tensor, Scale | None]:
+    """A condition's residual as it is written and, if that is a flux, its slope h in u."""
 
     def data(name: str) -> Tensor:
         return evaluate(getattr(condition, name), f"{type(condition).__name__}'s {name}", at)
 
     match condition:
         case Dirichlet():
-            return u - data("g")
+            return u - data("g"), None
         case Neumann():
-            return (inflow - data("g")) * (length / scale)
+            return inflow - data("g"), 0.0
         case Robin():
             h = data("h")
             require(h >= 0, "Robin's h is negative", at)
-            return (inflow + h * (u - data("ambient"))) / (scale / length + h)
+            return inflow + h * (u - data("ambient")), h
         case Radiation():
             emissivity, ambient = data("emissivity"), data("ambient")
             require((emissivity >= 0) & (emissivity <= 1), "emissivity is outside [0, 1]", at)
             require(ambient >= 0, "Radiation's ambient (in kelvin) is negative", at)
             # |u|³u rather than u⁴ keeps the law monotone, so that no negative root attracts.
             emitted = emissivity * STEFAN_BOLTZMANN * (u.abs() ** 3 * u - ambient**4)
-            h = 4 * emissivity * STEFAN_BOLTZMANN * u.detach().abs() ** 3
-            return (inflow + emitted) / (scale / length + h)
+            typical = u.detach() if at.u is None else at.u
+            return inflow + emitted, 4 * emissivity * STEFAN_BOLTZMANN * typical.abs() ** 3
     raise TypeError(f"{condition!r} joins two sides and has no residual on one")
 
 

@@ -60,6 +60,17 @@ def number(value: Any, name: str, *, positive: bool = False) -> float:
     return result
 
 
+def whole(value: Any, name: str, low: int, high: int | None = None) -> int:
+    """One whole number within limits; 1e6 counts as one."""
+    result = number(value, name)
+    if isinstance(value, bool) or result != int(result):
+        raise TypeError(f"{name} must be a whole number, got {value!r}")
+    if result < low or (high is not None and result > high):
+        limits = f"at least {low}" if high is None else f"from {low} to {high:,}"
+        raise ValueError(f"{name} must be {limits}, got {value}")
+    return int(value)
+
+
 def datum(value: Any, name: str, *, positive: bool = False, nonlinear: bool = False) -> Datum:
     """A number or a function, checked as far as it can be without calling it."""
     if isinstance(value, Nonlinear):

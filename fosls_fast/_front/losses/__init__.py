@@ -1,0 +1,1 @@
+"""Losses for a user's own training script."""

@@ -1,0 +1,68 @@
+"""The scaled first-order loss."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from ..._kernels import Jet
+from ..._lsq.objective import Term
+from ..._physics import residuals
+from ..._physics.ansatz import library_trial
+from ..._physics.units import Units
+from ..._problems.data import At, number
+from ..._problems.problems import Diffusion, Heat, Problem
+from .posed import CONDITIONS, ProblemLoss
+
+
+class FoslsLoss(ProblemLoss):
+    """First-order system least squares for `Diffusion` or `Heat`, with nothing to tune.
+
+    The network gives u and the Cartesian components of σ = Λ∇u, and every row is scaled to an
+    error in u, at any anisotropy and in any units. The terms are "balance", "constitutive" and,
+    where they are not built in, "boundary" and "initial".
+
+    Args:
+        points, boundary_points: a count, a `Grid`, or points whose last column is time.
+        flux_scale: the conductivity S at which the flux is S·∇u; by default, found by trial.
+        backend: "auto", "fused" or "reference".
+        distributed: whether to split the points over the ranks of `torch.distributed`.
+    """
+
+    weights = {"boundary": CONDITIONS, "initial": CONDITIONS}
+
+    def __init__(
+        self,
+        problem: Problem,
+        points: Any = 4096,
+        boundary_points: Any = None,
+        *,
+        flux_scale: float | None = None,
+        seed: int = 0,
+        backend: str = "auto",
+        distributed: bool = True,
+    ) -> None:
+        super().__init__(problem, (Diffusion, Heat), seed, backend, distributed)
+        if flux_scale is None:
+            flux_scale = self._scales.weakest
+        self.flux_scale = number(flux_scale, "flux_scale", positive=True)
+        self.units = Units.of(problem, self._scales, self.flux_scale)
+        self.trial = library_trial(problem, self.units, problem.dimension)
+        self.outputs = 1 + problem.dimension
+        self._begin(points, boundary_points)
+
+    def _interior(self, points: Tensor) -> Term:
+        medium, units = self.problem.media[0], self.units
+
+        def residual(at: At, jet: Jet, block: slice) -> Tensor:
+            return residuals.interior(medium, at, jet, units.reach(at.t), units.conductivity)
+
+        names = ("balance", *["constitutive"] * self.problem.dimension)
+        return self._term(names, points, residual, self._linear_inside)
+
+    def _flux(self, at: At, jet: Jet) -> Tensor:
+        return jet.value[:, 1:]
+
+    def _law(self) -> None:
+        return None

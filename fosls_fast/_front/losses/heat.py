@@ -1,0 +1,99 @@
+"""The second-order loss for the heat equation."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from ..._kernels import Jet
+from ..._lsq.objective import Term
+from ..._physics import classical
+from ..._physics.ansatz import library_trial
+from ..._physics.given import Ansatz, given_trial
+from ..._physics.units import Units
+from ..._problems.data import At, as_float64
+from ..._problems.problems import Heat
+from .posed import CONDITIONS, ProblemLoss
+
+MAX_ANISOTROPY = 1e6  # beyond it, the rows across the field are lost among those along it
+
+
+class HeatLoss(ProblemLoss):
+    """The mean square of c u_t - div(Λ∇u) - s for a `Heat` problem and a network that gives u.
+
+    By default u = G + D·net with the library's own G and D, and rows are scaled. The term "pde"
+    is joined by "initial" and "boundary" only for the conditions that could not be built in.
+
+    Args:
+        points, boundary_points: a count, a `Grid`, or points whose last column is time.
+            Boundary points at t = 0 serve for the initial condition.
+        ansatz: the user's own G and D, as an `Ansatz`.
+        weights: (p1, p2, p3), positive and summing to 1, for the plain penalty form
+            p1·pde + p2·initial + p3·boundary: u = net(x, t), and nothing is scaled.
+        backend: "auto", "fused" or "reference".
+        distributed: whether to split the points over the ranks of `torch.distributed`.
+    """
+
+    outputs = 1
+    weights = {"boundary": CONDITIONS, "initial": CONDITIONS}
+
+    def __init__(
+        self,
+        problem: Heat,
+        points: Any = 4096,
+        boundary_points: Any = None,
+        *,
+        ansatz: Ansatz | None = None,
+        weights: Any = None,
+        seed: int = 0,
+        backend: str = "auto",
+        distributed: bool = True,
+    ) -> None:
+        super().__init__(problem, (Heat,), seed, backend, distributed)
+        scales = self._scales
+        if (jump := classical.conductivity_jump(problem, scales.offset)) is not None:
+            raise ValueError(
+                f"the conductivity jumps near x = {jump.tolist()}, where a second-order residual "
+                "means nothing; give the two parts as materials to solve, or use FoslsLoss"
+            )
+        if scales.anisotropy > MAX_ANISOTROPY * 1.001:
+            raise ValueError(
+                f"the conductivity has anisotropy {scales.anisotropy:.0e}, and a second-order "
+                f"loss is of no use beyond {MAX_ANISOTROPY:.0e}; use FoslsLoss or solve"
+            )
+        self.units = Units.of(problem, scales, math.sqrt(scales.weakest * scales.strongest))
+        if weights is not None:
+            if ansatz is not None:
+                raise ValueError("ansatz and weights choose different forms; give only one")
+            self.weights = _penalties(weights)
+            self._as_written()
+        elif ansatz is not None:
+            self.trial = given_trial(problem, self.units, ansatz)
+        else:
+            self.trial = library_trial(problem, self.units, fluxes=0)
+        self._begin(points, boundary_points)
+
+    def _interior(self, points: Tensor) -> Term:
+        problem, units = self.problem, self.units
+
+        def residual(at: At, jet: Jet, block: slice) -> Tensor:
+            size = units.reach(at.t) ** 2 / units.conductivity if self.scaled else 1.0
+            return size * classical.heat(problem, at, jet)
+
+        pairs = classical.space_pairs(problem.dimension)
+        return self._term(("pde",), points, residual, self._linear_inside, pairs)
+
+    def _flux(self, at: At, jet: Jet) -> Tensor:
+        return classical.gradient_flux(self.problem.media[0].conductivity, at, jet)
+
+
+def _penalties(weights: Any) -> dict[str, float]:
+    p = as_float64(weights, "weights")
+    if p.shape != (3,) or not (p > 0).all() or not abs(p.sum() - 1) < 1e-6:
+        raise ValueError(
+            "weights must be three positive numbers that sum to 1, for the equation, the initial "
+            f"condition and the boundary, got {p.tolist()}"
+        )
+    return dict(zip(("pde", "initial", "boundary"), p.tolist(), strict=True))

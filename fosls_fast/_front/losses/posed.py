@@ -1,0 +1,188 @@
+"""What the losses for `Diffusion` and `Heat` share: points, conditions and the solution."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._kernels import Jet
+from ..._lsq.derivatives import Pairs
+from ..._lsq.objective import Function, Term
+from ..._physics import residuals
+from ..._physics.ansatz import Trial
+from ..._physics.inputs import is_box
+from ..._physics.scales import Scales
+from ..._physics.solvability import require_balance
+from ..._physics.units import Units, depth, located
+from ..._problems.conditions import Condition, Dirichlet, Radiation
+from ..._problems.conductivity import Conductivity, is_nonlinear
+from ..._problems.data import At, Nonlinear, evaluate
+from ..._problems.points import Grid, Sampler, Side
+from ..._problems.problems import Diffusion, Heat, Problem
+from ..._results.solution import Accuracy, Solution
+from ..._results.trained import TrainedField
+from .base import Loss
+
+Residual = Callable[[At, Jet, slice], Tensor]
+CONDITIONS = 4.0  # the weight of a scaled condition's mean square against the interior's
+
+
+class ProblemLoss(Loss):
+    """A loss for a problem. `points` and `boundary_points` are those now in use.
+
+    A subclass sets `units` and `trial`, and states its interior residual and its flux. `scaled`
+    rows are errors in u relative to its spread; otherwise they are as the problem is written.
+    """
+
+    units: Units
+    trial: Trial
+    scaled = True
+    weights = {"boundary": 1.0, "initial": 1.0}
+
+    def __init__(self, problem: Problem, kinds: tuple[type, ...], *settings: Any) -> None:
+        name = type(self).__name__
+        if not isinstance(problem, kinds):
+            wanted = " or ".join(kind.__name__ for kind in kinds)
+            raise TypeError(f"problem must be a {wanted} for {name}, got {problem!r:.80}")
+        if problem.materials:
+            raise ValueError(
+                f"problem has materials, between which u kinks and the flux jumps; the one smooth "
+                f"network of {name} cannot hold that, so use solve, which gives each its own"
+            )
+        super().__init__(*settings)
+        self.problem, self._scales = problem, Scales.of(problem)
+
+    def solution(self, net: nn.Module) -> Solution:
+        """u and its flux in the user's units, from a copy of `net` as it is now."""
+        problem = self.problem
+        field = TrainedField.of(self.layers(net), self.trial, problem.domain, self._law())
+        if self._undetermined:
+            x, w = map(torch.from_numpy, problem.layout.quadrature(*problem.domain.bounds, 0, 32))
+            field = replace(field, shift=-(field(x, None)[:, 0] @ w / w.sum()).item())
+        return Solution(field, problem.layout, problem.duration, lambda: assess(problem, field))
+
+    def _law(self) -> Conductivity | None:
+        """The conductivity, if the flux cannot be had from the network alone."""
+        return self.problem.media[0].conductivity
+
+    def _interior(self, points: Tensor) -> Term:
+        raise NotImplementedError
+
+    def _flux(self, at: At, jet: Jet) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def _undetermined(self) -> bool:
+        """Whether any constant can be added to u; the solution is then the one with zero mean."""
+        source = self.problem.media[0].source
+        steady = isinstance(self.problem, Diffusion)
+        return steady and self.units.floating and not isinstance(source, Nonlinear)
+
+    def _as_written(self) -> None:
+        """Feed the network raw coordinates, and scale nothing."""
+        if self.problem.periodic:
+            raise ValueError(
+                "problem has Periodic sides, for which a loss as written has no term; use "
+                "FoslsLoss, HeatLoss without weights, or solve"
+            )
+        self.trial, self.scaled = Trial(), False
+
+    def _begin(self, points: Any, boundary_points: Any) -> None:
+        problem = self.problem
+        if self._undetermined:
+            if problem.nonlinear:
+                raise ValueError(
+                    "no side fixes u, yet the conductivity depends on its level; make a side "
+                    "Dirichlet or Robin"
+                )
+            require_balance(problem)
+        clock = self.units.clock if self.scaled and problem.duration is not None else None
+        self._sampler = Sampler(problem.layout, problem.duration, clock)
+        self._wanted = points, boundary_points
+        self.inputs = self._feed(self._sampler.interior(1, 0)).shape[1]
+        self._draw(0)
+
+    def _feed(self, points: Tensor) -> Tensor:
+        return self.trial.feed(points)
+
+    def _terms(self, seed: int) -> list[Term]:
+        problem, (wanted, edge) = self.problem, self._wanted
+        self.points = self._sampler.interior(wanted, seed)
+        n, columns = self.points.shape
+        usual = max(2 * len(problem.boundary), round(4 * columns * n ** (1 - 1 / columns) / 2))
+        if edge is None:
+            edge = wanted if isinstance(wanted, Grid) and is_box(problem) else usual
+        sides = self._sampler.boundary(edge, seed)
+        penalised = [name for name in problem.boundary if name not in self.trial.meets]
+        if missing := [name for name in penalised if name not in sides]:
+            raise ValueError(
+                f"boundary_points has no point on {missing}, whose conditions would be ignored"
+            )
+        used = [sides[name].points for name in penalised]
+        total = sum(map(len, used))
+        terms = [self._interior(self.points)]
+        for name, points in zip(penalised, used, strict=True):
+            # Scaled, a short side counts as much as a long one: it may be all that holds u.
+            share = 1 / len(used) if self.scaled else len(points) / total
+            terms.append(replace(self._side(problem.boundary[name], sides[name]), share=share))
+        self.boundary_points = torch.cat([self.points[:0], *(s.points for s in sides.values())])
+        if isinstance(problem, Heat) and "initial" not in self.trial.meets:
+            self.initial_points = self._sampler.initial(edge, usual, seed)
+            terms.append(self._initial(problem, self.initial_points))
+        return terms
+
+    def _term(
+        self,
+        names: tuple[str, ...],
+        points: Tensor,
+        residual: Residual,
+        linear: bool,
+        pairs: Pairs = (),
+    ) -> Term:
+        """The term for a residual of the fields, [N] or [N, R]."""
+        problem, trial, offset = self.problem, self.trial, self.units.offset
+        unit = self.units.spread if self.scaled else 1.0
+
+        def of_network(block: slice) -> Function:
+            at, lift = located(problem, points[block], offset), trial.lift(points[block], pairs)
+            return lambda jet: residual(at, lift(jet), block).reshape(len(at.x), -1) / unit
+
+        weight = self.weights.get(names[0], 1.0)
+        return Term(names, points, of_network, pairs, linear, weight)
+
+    @property
+    def _linear_inside(self) -> bool:
+        medium = self.problem.media[0]
+        return not (is_nonlinear(medium.conductivity) or isinstance(medium.source, Nonlinear))
+
+    def _side(self, condition: Condition, side: Side) -> Term:
+        dirichlet = isinstance(condition, Dirichlet)
+
+        def residual(at: At, jet: Jet, block: slice) -> Tensor:
+            u, normals = jet.value[:, 0], side.normals[block]
+            inflow = u if dirichlet else (self._flux(at, jet) * normals).sum(1)
+            if not self.scaled:
+                return residuals.misfit(condition, at, u, inflow)[0]
+            # Through the face of a thin body, a little flux changes u a lot.
+            reach = self.units.reach(at.t)
+            length = reach**2 / torch.minimum(reach, depth(self.problem, normals) / 2)
+            return residuals.boundary(condition, at, u, inflow, length, self.units.conductivity)
+
+        law = self._law()
+        through_law = not dirichlet and law is not None and is_nonlinear(law)
+        linear = not (isinstance(condition, Radiation) or through_law)
+        return self._term(("boundary",), side.points, residual, linear)
+
+    def _initial(self, problem: Heat, points: Tensor) -> Term:
+        def residual(at: At, jet: Jet, block: slice) -> Tensor:
+            return jet.value[:, 0] - evaluate(problem.initial, "initial", At(at.x))
+
+        return self._term(("initial",), points, residual, linear=True)
+
+
+def assess(problem: Problem, field: TrainedField) -> Accuracy:
+    raise NotImplementedError("error estimates for a trained network")

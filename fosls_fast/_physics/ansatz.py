@@ -1,0 +1,128 @@
+"""Trial functions G + D·net(inputs), and the library's own G and D."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._kernels import Jet
+from .._lsq.derivatives import Pairs, derive, product
+from .._problems.data import At, evaluate
+from .._problems.problems import Heat, Problem
+from .inputs import Inputs, is_box, quenched_sides
+from .series import Series
+from .units import Units
+from .walls import Wall, walls
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """The fields G + D·net(inputs(p)) at points p. With neither part given, net(p) itself.
+
+    `form(p)` is G beside D, [N, 2 O]. `meets` names the sides whose conditions hold whatever
+    the network, and holds "initial" if the initial condition does.
+    """
+
+    inputs: Inputs | None = None
+    form: Callable[[Tensor], Tensor] | None = None
+    meets: tuple[str, ...] = ()
+
+    def feed(self, points: Tensor) -> Tensor:
+        """The network's inputs."""
+        return points if self.inputs is None else self.inputs(points)
+
+    def values(self, points: Tensor, outputs: Tensor) -> Tensor:
+        """The fields, from the network's outputs."""
+        if self.form is None:
+            return outputs
+        g, d = self.form(points).chunk(2, 1)
+        return g + d * outputs
+
+    def lift(self, points: Tensor, pairs: Pairs) -> Callable[[Jet], Jet]:
+        """The function from the network's jet at points to the fields' jet."""
+        if self.form is None:
+            return lambda jet: jet
+        halves = [part.chunk(2, 1) for part in derive(self.form, points, pairs)]
+        g, d = (Jet(*parts) for parts in zip(*halves, strict=True))
+        return lambda jet: Jet(*map(torch.add, g, product(d, jet, pairs)))
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """The library's G and D, for u and then `fluxes` components of σ.
+
+    With an initial state f built in, u = φ f + (1 - φ)(offset + spread·net) for a φ(t) that
+    falls from 1 to 0, so that the network need not cancel f for ever after. Walls add their
+    layers and then, in a shape of their own, whatever their data still lack.
+    """
+
+    units: Units
+    fluxes: int = 0
+    initial: Series | None = None
+    walls: tuple[Wall, ...] = ()
+
+    def __call__(self, points: Tensor) -> Tensor:
+        units, x, t = self.units, points[:, 0], points[:, -1]
+        g, flux = torch.full_like(t, units.offset), torch.zeros_like(t)
+        d = torch.full_like(t, units.spread)
+        if self.initial is not None:
+            g = g + self._memory(t) * (self.initial(points[:, :-1]) - units.offset)
+            d = d * (1 - self._memory(t))
+        for wall, other in zip(self.walls, self.walls[::-1], strict=True):
+            value, slope = wall.layer(x, t)
+            g, flux = g + value, flux + wall.conductivity * slope
+            if wall.data is not None:
+                g = g + wall.shape(x, other) * (wall.data(t[:, None]) - self._reached(wall, t))
+                if wall.dirichlet:  # D vanishes here, and is flat at the far end
+                    d = d * (1 - ((x - wall.far) / (wall.x - wall.far)) ** 2)
+        size = torch.full_like(t, units.conductivity * units.spread / units.flux_length)
+        return torch.stack([g, *[flux] * self.fluxes, d, *[size] * self.fluxes], 1)
+
+    def _memory(self, t: Tensor) -> Tensor:
+        return torch.exp(-t / self.units.pace)
+
+    def _reached(self, wall: Wall, t: Tensor) -> Tensor:
+        """The value or slope at a wall of G without its shapes."""
+        x, order = t.new_full((1,), wall.x), int(not wall.dirichlet)
+        total = sum(each.layer(x, t)[order] for each in self.walls) + t.new_zeros(())
+        level = self.units.offset * wall.dirichlet
+        if self.initial is not None:
+            f = self.initial if wall.dirichlet else self.initial.derivative(0)
+            total = total + self._memory(t) * (f(x[:, None]) - level)
+        return level + total
+
+
+def library_trial(problem: Problem, units: Units, fluxes: int) -> Trial:
+    """The trial function that meets as many of a problem's conditions as can be built in.
+
+    Without flux outputs a rod's Neumann ends are among them, through inputs that are flat there.
+    """
+    meets = [f"{'xyz'[axis]}{end}" for axis in problem.periodic for end in ("min", "max")]
+    if not isinstance(problem, Heat) or not is_box(problem):
+        return Trial(Inputs.of(problem, units), Form(units, fluxes), tuple(meets))
+    rod = problem.dimension == 1
+    quenched = [] if rod else quenched_sides(problem, units)
+    initial = None if quenched else _initial(problem, units)
+    ends = walls(problem, initial, slopes=not fluxes) if rod else ()
+    built = [wall for wall in ends if wall.data is not None]
+    inputs = Inputs.of(problem, units, [w.side for w in built if not w.dirichlet], quenched)
+    meets += [wall.side for wall in built] + ["initial"] * (initial is not None)
+    return Trial(inputs, Form(units, fluxes, initial, ends), tuple(meets))
+
+
+def _initial(problem: Heat, units: Units) -> Series | None:
+    """The initial state as a series, if it is smooth, across periodic sides too."""
+    lo, hi = (bound.tolist() for bound in problem.domain.bounds)
+    series = Series.fit(lambda x: evaluate(problem.initial, "initial", At(x)), lo, hi)
+    if series is None:
+        return None
+    for axis in problem.periodic:
+        near, far = (torch.from_numpy(problem.layout.sample(64, 0)) for _ in range(2))
+        near[:, axis], far[:, axis] = lo[axis], hi[axis]
+        for f, length in ((series, 1.0), (series.derivative(axis), units.length)):
+            if (f(near) - f(far)).abs().max() * length > 1e-6 * units.spread:
+                return None
+    return series

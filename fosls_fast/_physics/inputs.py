@@ -1,0 +1,96 @@
+"""What a network is fed in place of raw coordinates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._problems.conditions import Dirichlet
+from .._problems.data import At, evaluate
+from .._problems.geometry import Box
+from .._problems.problems import Heat, Problem
+from .units import Units
+from .walls import penetration
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One coordinate. Whatever the network, its slope vanishes at the ends listed in `flat`."""
+
+    lo: float
+    hi: float
+    radius: float  # the distance that spans one unit of a plain input
+    periodic: bool = False
+    flat: tuple[float, ...] = ()
+    quenched: tuple[float, ...] = ()  # ends at which the value jumps at t = 0
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        centred = x - (self.lo + self.hi) / 2
+        s = centred * (2 / (self.hi - self.lo))
+        if self.periodic:
+            return [torch.cos(math.pi * s), torch.sin(math.pi * s)]
+        # The first input is even about a flat end; the second supplies the missing cubic term.
+        if len(self.flat) == 2:
+            return [torch.sin(math.pi / 2 * s), 2 * (1 - s**2) ** 2 - 1]
+        if self.flat:
+            y = (1 + s if self.flat[0] == self.lo else 1 - s) / 2
+            return [2 * y**2 - 1, 2 * y**3 - 1]
+        return [centred / self.radius]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A map from points [N, D] to inputs of order one."""
+
+    axes: tuple[Axis, ...]
+    units: Units
+
+    @staticmethod
+    def of(
+        problem: Problem, units: Units, flat: Collection[str] = (), quenched: Collection[str] = ()
+    ) -> Inputs:
+        """The inputs for a problem; `flat` and `quenched` name sides of a box."""
+        lo, hi = (bound.tolist() for bound in problem.domain.bounds)
+        longest = max(b - a for a, b in zip(lo, hi, strict=True))
+        axes = []
+        for i, (a, b) in enumerate(zip(lo, hi, strict=True)):
+            ends = {f"{'xyz'[i]}min": a, f"{'xyz'[i]}max": b}
+            chosen = [tuple(ends[s] for s in ends if s in sides) for sides in (flat, quenched)]
+            # Across a thin insulated body u hardly varies, and nor should the input.
+            radius = max(b - a, min(units.length, longest)) / 2
+            axes.append(Axis(a, b, radius, i in problem.periodic, *chosen))
+        return Inputs(tuple(axes), units)
+
+    def __call__(self, points: Tensor) -> Tensor:
+        inputs = [part for i, axis in enumerate(self.axes) for part in axis(points[:, i])]
+        if self.units.duration is not None:
+            t = points[:, -1]
+            inputs += [2 * self.units.log_time(t) - 1, 2 * t / self.units.duration - 1]
+            for i, axis in enumerate(self.axes):
+                for end in axis.quenched:
+                    width = penetration(self.units.diffusivity, t, axis.hi - axis.lo)
+                    inward = 1 if end == axis.lo else -1
+                    inputs.append(2 * torch.erfc(inward * (points[:, i] - end) / width) - 1)
+        return torch.stack(inputs, 1)
+
+
+def quenched_sides(problem: Heat, units: Units) -> list[str]:
+    """The Dirichlet sides whose values at t = 0 are not those of the initial state."""
+    sides = []
+    for facet in problem.layout.sample_boundary(64 * len(problem.boundary), 0):
+        condition, x = problem.boundary[str(facet.side)], torch.from_numpy(facet.x)
+        if isinstance(condition, Dirichlet):
+            wall = evaluate(condition.g, "Dirichlet's g", At(x, x.new_zeros(len(x))))
+            gap = wall - evaluate(problem.initial, "initial", At(x))
+            if gap.abs().max() > 1e-4 * units.spread:
+                sides.append(str(facet.side))
+    return sides
+
+
+def is_box(problem: Problem) -> bool:
+    """Whether the domain is an interval or a box."""
+    return isinstance(problem.domain, Box)

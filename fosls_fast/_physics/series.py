@@ -1,0 +1,88 @@
+"""Chebyshev series on a box: smooth data as plain numbers, with derivatives of any order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.polynomial import chebyshev
+from torch import Tensor
+
+SIZES = {1: (16, 64, 256, 1024), 2: (16, 48, 128), 3: (16, 40)}  # nodes an axis, tried in turn
+TIGHT, LOOSE = 1e-11, 1e-6  # the misfit sought, and the most that is accepted (float32 data)
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """A function [N, d] -> [N, *shape] on the box from `lo` to `hi`, differentiable by autograd."""
+
+    coefficients: Tensor  # [n_1, …, n_d, C]
+    lo: tuple[float, ...]
+    hi: tuple[float, ...]
+    shape: tuple[int, ...] = ()
+
+    @staticmethod
+    def fit(
+        function: Callable[[Tensor], Tensor], lo: Sequence[float], hi: Sequence[float]
+    ) -> Series | None:
+        """Interpolate a function from its values; None if it is too rough for that."""
+        d, a, b = len(lo), np.array(lo), np.array(hi)
+        fresh = torch.from_numpy(a + np.random.default_rng(0).random((2048, d)) * (b - a))
+        truth = function(fresh)
+        size = (truth - truth.mean(0)).abs().max() + 1e-3 * truth.abs().max()
+        best, least = None, LOOSE * size
+        for n in SIZES[d]:
+            nodes = chebyshev.chebpts1(n)
+            unit = np.stack(np.meshgrid(*[nodes] * d, indexing="ij"), -1).reshape(-1, d)
+            c = function(torch.from_numpy(a + (unit + 1) / 2 * (b - a))).numpy()
+            c = c.reshape(*[n] * d, -1)
+            transform = chebyshev.chebvander(nodes, n - 1).T * (2 / n)
+            transform[0] /= 2
+            for axis in range(d):
+                c = np.moveaxis(np.tensordot(transform, c, (1, axis)), 0, axis)
+            # Drop the tail of rounding errors, which derivatives would amplify.
+            kept = np.nonzero(abs(c) >= 1e-2 * TIGHT * size.item() + 1e-300)
+            c = c[tuple(slice(0, k.max(initial=0) + 1) for k in kept[:d])]
+            box = tuple(a.tolist()), tuple(b.tolist())
+            series = Series(torch.from_numpy(c.copy()), *box, tuple(truth.shape[1:]))
+            misfit = (series(fresh) - truth).abs().max()
+            if misfit <= least:
+                best, least = series, misfit / 4
+            if misfit <= TIGHT * size:
+                break
+        return best
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _Evaluate.apply(x, self).reshape(len(x), *self.shape)
+
+    def derivative(self, axis: int) -> Series:
+        """The series of ∂/∂x_axis."""
+        scale = 2 / (self.hi[axis] - self.lo[axis])
+        c = chebyshev.chebder(self.coefficients.numpy(), scl=scale, axis=axis)
+        return replace(self, coefficients=torch.from_numpy(c))
+
+    def _values(self, x: Tensor) -> Tensor:
+        c = self.coefficients
+        unit = 2 * (x.detach().numpy() - self.lo) / np.subtract(self.hi, self.lo) - 1
+        bases = [chebyshev.chebvander(unit[:, i], n - 1) for i, n in enumerate(c.shape[:-1])]
+        values = torch.from_numpy(bases[0]) @ c.flatten(1)
+        for basis in map(torch.from_numpy, bases[1:]):
+            values = (basis[:, None] @ values.unflatten(1, (basis.shape[1], -1)))[:, 0]
+        return values
+
+
+class _Evaluate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, series: Series) -> Tensor:
+        ctx.series = series
+        ctx.save_for_backward(x)
+        return torch.cat([series._values(block) for block in x.split(4096)])
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        (x,) = ctx.saved_tensors
+        slopes = [_Evaluate.apply(x, ctx.series.derivative(i)) for i in range(x.shape[1])]
+        return torch.stack([(cotangent * slope).sum(1) for slope in slopes], 1), None

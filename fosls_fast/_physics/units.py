@@ -1,0 +1,135 @@
+"""The units in which one network spans a whole problem with inputs and outputs of order one."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._problems.conditions import Periodic
+from .._problems.data import At, evaluate
+from .._problems.points import Sampler
+from .._problems.problems import Heat, Problem
+from .residuals import capacity, misfit
+from .scales import Scales
+
+ONSET = 0.03  # the time before which nothing needs resolving, as a fraction of `pace`
+
+
+@dataclass(frozen=True)
+class Units:
+    """Sizes in the user's units. A steady problem has no use for the last three."""
+
+    offset: float
+    spread: float  # the expected size of u - offset
+    conductivity: float  # the flux scale S
+    length: float  # ℓ: 1/ℓ is about the wavenumber of the slowest mode
+    floating: bool  # no side ties u to a value, so that mode is the constant
+    duration: float | None = None
+    diffusivity: float = 1.0  # S / c
+    pace: float = 1.0  # the time in which the initial state changes much
+
+    @staticmethod
+    def of(problem: Problem, scales: Scales, conductivity: float) -> Units:
+        """Estimate the units from the data, for a flux scale S = `conductivity`."""
+        sampler, medium = Sampler(problem.layout, problem.duration), problem.media[0]
+        inside = located(problem, sampler.interior(512, 0), scales.offset)
+        stiffness = supply = inflow = 0.0  # a unit of volume's conductance and heating
+        for facet in problem.layout.sample_boundary(128 + 2 * len(problem.boundary), 0):
+            condition = problem.boundary[str(facet.side)]
+            if isinstance(condition, Periodic):
+                continue
+            x, w = torch.from_numpy(facet.x), torch.from_numpy(facet.w) / problem.layout.volume
+            t = None if inside.t is None else inside.t[torch.arange(len(x)) % len(inside.t)]
+            u = x.new_full((len(x),), scales.offset)
+            residual, h = misfit(condition, At(x, t, u), u, 0 * u)
+            wall = 5 * conductivity / depth(problem, torch.from_numpy(facet.normal))
+            stiffness += (w * (wall if h is None else h * wall / (h + wall))).sum().item()
+            if h is not None:
+                heating = residual.abs() * (h == 0)
+                supply, inflow = (
+                    supply + (w * heating).sum().item(),
+                    max(inflow, heating.max().item()),
+                )
+        source = evaluate(medium.source, "source", inside).square().mean().sqrt().item()
+        floating = stiffness == 0
+        length = scales.length / math.pi if floating else math.sqrt(conductivity / stiffness)
+
+        area, diffusivity, pace = length**2, 1.0, 1.0
+        if isinstance(problem, Heat):
+            diffusivity = conductivity / capacity(medium, inside.x).mean().item()
+            reached = diffusivity * problem.duration
+            area = reached if floating else min(area, reached)
+            finest = _finest(problem, inside.x, min(length, scales.length / math.pi))
+            pace = min(problem.duration, finest**2 / diffusivity)
+        # Heat that has not yet crossed the domain warms a thin layer all the more.
+        layer = inflow * math.sqrt(area) * (area < length**2)
+        heated = max((source + supply) * area, layer) / conductivity
+        spread = math.hypot(scales.spread, heated)
+        if spread <= 1e-13 * abs(scales.offset):  # the solution is constant
+            spread = 1e-6 * abs(scales.offset) or 1.0
+        return Units(
+            scales.offset,
+            spread,
+            conductivity,
+            length,
+            floating,
+            problem.duration,
+            diffusivity,
+            pace,
+        )
+
+    @property
+    def onset(self) -> float:
+        """t0 in the log time log(1 + t/t0)."""
+        return ONSET * self.pace
+
+    @property
+    def flux_length(self) -> float:
+        """The distance over which u is expected to change by `spread`."""
+        return self.length if self.duration is None else math.sqrt(self.diffusivity * self.pace)
+
+    def reach(self, t: Tensor | None) -> Tensor:
+        """The length over which a residual at time t acts on u: ℓ, or less while t is short."""
+        if t is None:
+            return torch.tensor(self.length, dtype=torch.float64)
+        reached = self.diffusivity * (t + self.onset)
+        # An insulated body never forgets an error in its heat.
+        return (reached if self.floating else reached / (1 + reached / self.length**2)).sqrt()
+
+    def log_time(self, t: Tensor) -> Tensor:
+        """Time on a logarithmic scale from 0 to 1."""
+        assert self.duration is not None
+        return (t / self.onset).log1p() / math.log1p(self.duration / self.onset)
+
+    def clock(self, even: Tensor) -> Tensor:
+        """Times for numbers in (0, 1): two thirds even in log time, and the rest even in time."""
+        assert self.duration is not None
+        early = self.onset * (1.5 * even * math.log1p(self.duration / self.onset)).expm1()
+        return torch.where(even < 2 / 3, early, (3 * even - 2) * self.duration)
+
+
+def located(problem: Problem, points: Tensor, u: float | None = None) -> At:
+    """Points whose last column may be time, with a typical u for nonlinear data."""
+    d = problem.dimension
+    typical = None if u is None or not problem.nonlinear else points.new_full((len(points),), u)
+    return At(points[:, :d], None if problem.duration is None else points[:, d], typical)
+
+
+def depth(problem: Problem, normals: Tensor) -> Tensor:
+    """The thickness of the domain's bounding box along normals [N, d]."""
+    lo, hi = problem.domain.bounds
+    return 1 / (normals / torch.from_numpy(hi - lo)).norm(dim=1)
+
+
+def _finest(problem: Heat, x: Tensor, length: float) -> float:
+    """The length over which the initial state varies, at most `length`."""
+    near = x.lerp(x.roll(1, 0), 1e-3)
+    near = torch.where(torch.from_numpy(problem.domain.contains(near.numpy()))[:, None], near, x)
+    f, g = (evaluate(problem.initial, "initial", At(p)) for p in (x, near))
+    change = (f - g).norm().item() * math.sqrt(problem.dimension)
+    if change == 0:
+        return length
+    return min(length, max(1e-3 * length, (f.std() * (x - near).norm()).item() / change))

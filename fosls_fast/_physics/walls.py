@@ -1,0 +1,103 @@
+"""The ends of a rod: their data, and the layers that open where data and initial state conflict.
+
+Left to a network, that conflict is a singularity at t = 0. Ignored, it is worse: G = f keeps the
+slope of f at an insulated wall, and so leaks heat for all time.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._lsq.derivatives import slope
+from .._problems.conditions import Dirichlet, Neumann, Periodic
+from .._problems.conductivity import eigenpairs, is_nonlinear
+from .._problems.data import At, evaluate
+from .._problems.problems import Heat
+from .residuals import capacity, misfit
+from .series import Series
+
+
+def penetration(diffusivity: float, t: Tensor, length: float) -> Tensor:
+    """2√(αt), kept a rounding error above zero so that derivatives exist at t = 0."""
+    return 2 * (diffusivity * t + 1e-15 * length**2).sqrt()
+
+
+@dataclass(frozen=True, eq=False)
+class Wall:
+    """One end of a rod. It fixes the value of u if `dirichlet`, and otherwise the slope u_x."""
+
+    side: str
+    x: float
+    far: float  # the other end
+    dirichlet: bool
+    data: Series | None  # that value or slope in time, or None if it is left to a penalty
+    conflict: float  # by how much the initial state falls short of it
+    conductivity: float
+    diffusivity: float
+
+    def layer(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        """The value and slope of the solution that makes up the conflict on a half line."""
+        length, inward = abs(self.far - self.x), math.copysign(1, self.far - self.x)
+        width = penetration(self.diffusivity, t, length)
+        eta = inward * (x - self.x) / width
+        bell, step = torch.exp(-(eta**2)) / math.sqrt(math.pi), torch.erfc(eta)
+        # Fade it out as it nears the far end, before it grows into something to be cancelled.
+        size = self.conflict * torch.exp(-((width / length) ** 4))
+        if self.dirichlet:
+            return size * step, -2 * inward * size * bell / width
+        return -inward * size * width * (bell - eta * step), size * step
+
+    def shape(self, x: Tensor, other: Wall) -> Tensor:
+        """A function with a unit value or slope here, which adds nothing to what `other` fixes."""
+        pinned = other.dirichlet and other.data is not None
+        y = (x - self.far) / (self.x - self.far)
+        if self.dirichlet:
+            return y if pinned else torch.ones_like(y)
+        return (self.x - self.far) * (y if pinned else y**2 / 2)
+
+
+def walls(problem: Heat, initial: Series | None, slopes: bool) -> tuple[Wall, ...]:
+    """The ends of a rod. Neumann data are built in only if `slopes`."""
+    (a,), (b,) = (bound.tolist() for bound in problem.domain.bounds)
+    if isinstance(problem.boundary["xmin"], Periodic):
+        return ()
+    ends = (("xmin", a, b), ("xmax", b, a))
+    return tuple(_wall(problem, initial, slopes, *end) for end in ends)
+
+
+def _wall(
+    problem: Heat, initial: Series | None, slopes: bool, side: str, end: float, far: float
+) -> Wall:
+    condition, medium = problem.boundary[side], problem.media[0]
+    x, outward = torch.tensor([[end]], dtype=torch.float64), math.copysign(1, end - far)
+
+    def start(shift: Tensor) -> Tensor:
+        return evaluate(problem.initial, "initial", At(x + shift[:, None]))
+
+    if initial is None:
+        f = start(x.new_zeros(1))
+        f_x = slope(start, lambda s: (s * outward <= 0).reshape(1), 1e-4 * abs(end - far))
+    else:
+        f, f_x = initial(x), initial.derivative(0)(x)
+    at = At(x, x.new_zeros(1), f)
+    conductivity = eigenpairs(medium.conductivity, at).values.item()
+    dirichlet = isinstance(condition, Dirichlet)
+    unit = 1.0 if dirichlet else outward / conductivity
+    conflict = -unit * misfit(condition, at, f, outward * conductivity * f_x)[0].item()
+
+    data = None
+    if isinstance(condition, Dirichlet) or (isinstance(condition, Neumann) and slopes):
+        name = f"{type(condition).__name__}'s g"
+        data = Series.fit(
+            lambda t: unit * evaluate(condition.g, name, At(x.expand(len(t), 1), t[:, 0])),
+            [0.0],
+            [problem.duration],
+        )
+    if data and not dirichlet and is_nonlinear(medium.conductivity) and data.coefficients.any():
+        data = None  # the slope that carries a given inflow depends on u
+    diffusivity = conductivity / capacity(medium, x).item()
+    return Wall(side, end, far, dirichlet, data, conflict, conductivity, diffusivity)
