@@ -63,6 +63,17 @@ def interior(medium: Medium, at: At, jet: Jet, length: Scale, scale: Scale) -> T
     return torch.cat([first, constitutive(medium, at, jet, length, scale)], 1)
 
 
+def parallel_flux(medium: Medium, at: At, jet: Jet, strongest: float) -> Tensor:
+    """σ·q √(strongest/λ) along the best direction, [N].
+
+    A flux that circles on a closed field line changes no other row by more than 1/k. The true one
+    makes ∮ σ·q/λ vanish on each line, which is to say that it minimises the square of this.
+    """
+    frame = eigenpairs(medium.conductivity, at._replace(u=jet.value[:, 0].detach()))
+    value, best = frame.values.max(1, keepdim=True)
+    return (frame.components(jet.value[:, 1:]).gather(1, best) * (strongest / value).sqrt())[:, 0]
+
+
 def boundary(
     condition: Condition, at: At, u: Tensor, inflow: Tensor, length: Scale, scale: Scale
 ) -> Tensor:

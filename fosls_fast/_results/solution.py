@@ -42,6 +42,7 @@ class Accuracy:
     flux_error: float
     imbalance: float
     flux_refusal: str | None = None
+    unbounded: tuple[str, ...] = ()  # sides whose outflow is infinite
 
 
 class NotConverged(RuntimeError):  # noqa: N818
@@ -84,6 +85,11 @@ class Solution:
         if side not in sides:
             raise ValueError(f"side {side!r} is unknown; the sides are {list(sides)}")
         self._require_flux()
+        if isinstance(self._accuracy, Accuracy) and side in self._accuracy.unbounded:
+            raise ValueError(
+                f"the outflow through {side!r} is infinite, because the Dirichlet data jump on "
+                "it or at its end; ramp the data, or use a Robin condition"
+            )
         times = self._times(t)
         if times is None:
             return outflows(self.field, self.layout, None)[side]

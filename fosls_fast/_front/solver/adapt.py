@@ -1,0 +1,160 @@
+"""The loop: solve, judge, refine, until the tolerance is met or cannot be."""
+
+from __future__ import annotations
+
+import math
+import os
+
+import numpy as np
+
+from ..._physics.scales import Scales
+from ..._problems.problems import Heat, Problem
+from ..._results.solution import Accuracy, NotConverged, Solution
+from .check import overlooked
+from .collocation import Operator
+from .refine import divide, first_partition, refine
+from .resources import Exhausted, Resources
+from .stage import Stage
+from .steady import Steady
+from .transient import Timeline
+from .verdict import Verdict
+
+
+class Solver:
+    """Improves the stage with the largest error until u meets `tol` and then the flux √tol."""
+
+    def __init__(self, problem: Problem, tol: float, resources: Resources) -> None:
+        self.problem, self.tol, self.resources = problem, tol, resources
+        base, partition = Operator(problem, Scales.of(problem)), first_partition(problem, tol)
+        self.timeline = Timeline(base, partition, resources, tol) if isinstance(problem, Heat) else None
+        self.stages: list[Stage] = (
+            self.timeline.stages if self.timeline else [Steady(base, partition, resources, tol)]
+        )
+        self.best: Solution | None = None
+        self.errors: list[float] = []
+
+    def run(self) -> Solution:
+        try:
+            for stage in self.stages:
+                stage.advance()
+            self._meet_tolerance()
+        except Exhausted as stop:
+            raise NotConverged(self._explain(str(stop)), self.best) from None
+        return self._settle_flux()
+
+    def _judge(self) -> Verdict:
+        self.verdict = verdict = Verdict(self.stages)
+        for stage in self.stages:
+            stage.size = verdict.size
+        self.errors.append(verdict.error)
+        if self.best is None or verdict.error < self.best.error_estimate:
+            self.best = self._solution()
+        if os.environ.get("TRACE"):
+            import time
+            print(f"  {time.monotonic() - self.resources._deadline + self.resources.seconds:6.2f} est {verdict.error:.1e} early {verdict.early:.0e} flux {verdict.flux_error:.1e}", self.tracer(self._solution()) if hasattr(self, "tracer") else "")
+            for s in self.stages:
+                print("      ", len(s.partition.cells), np.bincount(list(s.partition.levels.values())), s.operators[0].exponent, {k: float(f"{v:.1e}") for k, v in s.debug.items()})
+        return verdict
+
+    def _meet_tolerance(self) -> None:
+        while True:
+            verdict = self._judge()
+            if verdict.error <= self.tol:
+                if not self._look_closer():
+                    return self._require_balance()
+                self.best, self.errors = None, []  # the estimates so far were blind to it
+            elif verdict.rounding > 0.8 * self.tol:
+                raise Exhausted("u varies too little for float64 to hold it so exactly")
+            elif self.timeline and verdict.early > max(s.error for s in verdict.shares):
+                self.timeline.extend()
+            else:
+                self._improve([share.error for share in verdict.shares], self.tol, 0.75)
+
+    def _improve(self, errors: list[float], goal: float, power: float) -> None:
+        """Refine the stages whose errors matter, and solve them again."""
+        stalled = len(self.errors) > 3 and min(self.errors[-3:]) > 0.5 * min(self.errors[:-3])
+        if stalled and math.hypot(*(share.residual for share in self.verdict.shares)) < 3e-13:
+            raise Exhausted("rounding keeps the residual from falling further")
+        allowed = 0.9 * goal / math.sqrt(len(errors))
+        for stage, share, error in zip(self.stages, self.verdict.shares, errors, strict=True):
+            if error >= min(max(allowed, 0.1 * max(errors)), max(errors)):
+                if not refine(stage, share.attention, allowed / error, power):
+                    raise Exhausted("cells cannot be made smaller in float64")
+                stage.undecided = stalled and len(self.errors) % 3 == 1
+                stage.advance()
+
+    def _look_closer(self) -> bool:
+        """Split any cell that overlooks a narrow feature of the data; False if none does."""
+        found = False
+        for stage, share in zip(self.stages, self.verdict.shares, strict=True):
+            solution, floor = stage.attempt.solution, max(1e-3 * self.tol, 1e-13) ** 2
+            missed = overlooked(solution, stage.attempt.check, share.attention, floor)
+            axes = range(self.problem.dimension)
+            if missed and divide(stage, {solution.system.cells[i]: axes for i in missed}):
+                stage.advance()
+                found = True
+        return found
+
+    def _settle_flux(self) -> Solution:
+        """Spend a bounded further effort on the flux, and withhold it if that is not enough."""
+        goal, unknowns = math.sqrt(self.tol), self._unknowns()
+        solution = self._solution(goal)
+        try:
+            while self.verdict.flux_error > goal and self._unknowns() < 5 * unknowns + 3000:
+                if max(share.slack for share in self.verdict.shares) * 1e-13 > goal:
+                    break
+                self._improve([share.flux_error for share in self.verdict.shares], goal, 0.0)
+                if self._judge().error <= self.tol:
+                    solution = self._solution(goal)
+        except Exhausted:
+            pass
+        return solution
+
+    def _unknowns(self) -> int:
+        return sum(len(w) for stage in self.stages for w in stage.attempt.solution.weights)
+
+    def _require_balance(self) -> None:
+        stage = self.stages[0]
+        if isinstance(stage, Steady) and stage.surplus:
+            (net, gross), (other, _) = stage.surplus
+            if abs(net) > 10 * abs(net - other) + max(self.tol, 1e-12) * gross:
+                raise ValueError(
+                    f"source and Neumann data bring in a net heat of {net:.6g} (of {gross:.6g} "
+                    "gross), and no side fixes u, so there is no steady state; make them balance, "
+                    "or give a side a Dirichlet or Robin condition"
+                )
+
+    def _solution(self, flux_goal: float = math.inf) -> Solution:
+        verdict, refusal = self.verdict, None
+        if verdict.flux_error > flux_goal:
+            cause = (
+                "along field lines that join two Dirichlet walls it is the anisotropy times a "
+                "small difference of their values, which the data do not determine so exactly"
+                if any(share.slack > 1 for share in verdict.shares)
+                else "refining did not resolve it; it may be singular"
+            )
+            refusal = (
+                f"u meets tol, but the flux has an estimated error of {verdict.flux_error:.1e}, "
+                f"above √tol = {flux_goal:.1e}: {cause}"
+            )
+        jumps = tuple(sorted(self.stages[-1].singularities.jumps))
+        accuracy = Accuracy(verdict.error, verdict.flux_error, verdict.imbalance, refusal, jumps)
+        field = self.timeline.field() if self.timeline else self.stages[0].attempt.field
+        return Solution(field, self.problem.layout, self.problem.duration, accuracy)
+
+    def _explain(self, reason: str) -> str:
+        if self.best is None:
+            return f"no solution was reached because {reason}"
+        worst = int(np.argmax([share.error for share in self.verdict.shares]))
+        attempt, share = self.stages[worst].attempt, self.verdict.shares[worst]
+        squares = attempt.check.residual.squares[:, : len(share.attention)]
+        cell, snapshot = divmod(int(squares.argmax()), squares.shape[1])
+        where = f"x = {np.array2string(attempt.solution.system.cells[cell].centre, precision=4, separator=', ')}"
+        if attempt.solution.times is not None:
+            where += f", t = {attempt.solution.times[snapshot]:.3g}"
+        return (
+            f"the estimated error is {self.best.error_estimate:.1e}, above tol = {self.tol:g}, and "
+            f"the solver stopped because {reason}. The residual is concentrated near {where}. If a "
+            "coefficient jumps there, state each side as a Material; otherwise loosen tol or raise "
+            "max_seconds. The best solution found is this error's .solution"
+        )

@@ -1,0 +1,201 @@
+"""Evidence about a solution that needs no exact one.
+
+Every solution has a twin: a smaller network with other frequencies, fitted at other points. Each
+is tried on the other's points, where it was not fitted, and the two are compared.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._problems.conductivity import is_uniform
+from ..._problems.data import varies
+from ..._problems.geometry import Facet
+from .collocation import Block
+from .partition import Contact
+from .system import System
+
+PROBES = (1 << 13, 1 << 14, 1 << 15)  # in 1, 2 and 3 dimensions
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshots:
+    """A solution at m times (one, if steady). Its u_t is the patches at `rates`, less `memory`."""
+
+    system: System
+    weights: Sequence[Tensor]  # [size, m] for each cell
+    times: Tensor | None = None
+    rates: Sequence[Tensor] | None = None
+    memory: Callable[[Tensor], Tensor] | None = None  # x to [N, m]
+
+    def rows(self, cell: int, blocks: Sequence[Block]) -> tuple[list[Tensor], Tensor]:
+        """The residuals [N, R, m] of a cell's blocks, and the jets at the first block's points."""
+        weights = self.weights[cell]
+        m = weights.shape[1]
+        if self.rates is not None:
+            weights = torch.cat([weights, self.rates[cell]], 1)
+        x = torch.cat([block.x for block in blocks])
+        jets = self.system.parts[cell].patch.jets(x, weights, True).split([len(b.x) for b in blocks])
+        rows = []
+        for block, jet in zip(blocks, jets, strict=True):
+            r = block.a.flatten(2) @ jet[:, : block.a.shape[2], :, :m].flatten(1, 2)
+            r -= block.target(self.times)
+            if block.rate is not None and self.rates is not None:
+                r[:, 0] += block.rate[:, None] * jet[:, 0, 0, m:]
+            if block.rate is not None and self.memory is not None:
+                r[:, 0] -= block.rate[:, None] * self.memory(block.x)
+            rows.append(r)
+        return rows, jets[0][..., :m]
+
+
+@dataclass(frozen=True, eq=False)
+class Residual:
+    """What a solution leaves of a system's rows, by cell [C, m] or in all [m]."""
+
+    squares: Tensor  # at the scale of the points' spacing
+    density: Tensor  # [C, 2, m]: the greatest square per unit weight, inside and on the walls
+    imbalance: Tensor
+    moved: Tensor  # the heat that is produced or crosses the boundary
+    jets: list[Tensor]
+
+    @classmethod
+    def of(cls, solution: Snapshots, system: System) -> Residual:
+        m = solution.weights[0].shape[1]
+        squares = torch.zeros(len(system.parts), m, dtype=torch.float64)
+        density = squares.new_zeros(len(squares), 2, m)
+        imbalance, moved, jets = squares.new_zeros(m), squares.new_zeros(m), []
+        sides: dict[Contact, list[tuple[int, Tensor, Tensor, Block]]] = defaultdict(list)
+        for i, part in enumerate(system.parts):
+            rows, jet = solution.rows(i, [*part.blocks, *(joint.block for joint in part.joints)])
+            jets.append(jet)
+            for block, r in zip(part.blocks, rows, strict=False):
+                squares[i] += (r * block.local[:, :, None]).square().sum((0, 1))
+                kind = int(block is not part.interior)
+                density[i, kind] = torch.maximum(density[i, kind], _density(block, r))
+                imbalance += block.heat @ r[:, 0]
+            for joint, r in zip(part.joints, rows[len(part.blocks) :], strict=True):
+                sides[joint.contact].append((i, r, joint.weights[:, :, None], joint.block))
+            w = part.interior.w
+            moved += w @ jet[:, 1:, 1:].diagonal(dim1=1, dim2=2).sum(-1).abs()
+            moved += w @ jet[:, 0, 1:].norm(dim=1) / system.operator.scales.length
+        for (i, r, w, block), (j, s, v, other) in sides.values():
+            # The trace that suits both best shares the jump out in inverse proportion to weight.
+            jump = r / w - s / v
+            stiffness = w * v / (w**2 + v**2)
+            squares[i] += (jump * stiffness * v * block.local[:, :, None]).square().sum((0, 1))
+            squares[j] += (jump * stiffness * w * other.local[:, :, None]).square().sum((0, 1))
+            imbalance -= block.w @ jump[:, 1]
+        return cls(squares, density, imbalance, moved, jets)
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """Mean squares over the domain for each snapshot, [m], and by cell."""
+
+    residual: Residual  # of the solution at its twin's points
+    twin_residual: Tensor  # [C, m]
+    fineness: Tensor  # [C]: the spacing of points over the length scale ℓ
+    mean: Tensor  # of u - offset
+    variance: Tensor
+    flux: Tensor
+    gap: Tensor  # between the twins' u
+    flux_gap: Tensor
+    roughness: Tensor  # [C, d, m]: the gap's change across a cell along each axis
+    gain: float  # RMS change in u for a unit of white noise in every row
+    flux_gain: float  # the same for σ ℓ/S
+
+    @classmethod
+    def of(cls, solution: Snapshots, twin: Snapshots) -> Check:
+        system = solution.system
+        coarse = Residual.of(twin, system)
+        volume = sum(part.interior.w.sum() for part in system.parts)
+        m = solution.weights[0].shape[1]
+        ws, values, gaps, roughness, echoes = [], [], [], [], []
+        for part, weights, noise, other in zip(
+            system.parts, solution.weights, _noise(system), coarse.jets, strict=True
+        ):
+            jet = part.patch.jets(part.interior.x, torch.cat([weights, noise], 1), True)
+            w, gap = part.interior.w / volume, jet[..., :m] - other
+            extent = torch.from_numpy(part.collocator.cell.extent)[:, None]
+            roughness.append((w[:, None, None] * (gap[:, 1:, 0] * extent).square()).sum(0))
+            echo = w @ jet[:, 0, :, m:].square().mean(2)
+            length, scale, _ = part.collocator.gauge
+            echoes.append(torch.stack([echo[0], echo[1:].sum() * (length / scale) ** 2]))
+            ws.append(w), values.append(jet[:, 0, :, :m]), gaps.append(gap[:, 0])
+        w, value, gap = torch.cat(ws), torch.cat(values), torch.cat(gaps)
+        mean = w @ value[:, 0]
+        gain, flux_gain = torch.stack(echoes).sum(0).sqrt().tolist()
+        return cls(
+            residual=Residual.of(solution, twin.system),
+            twin_residual=coarse.squares,
+            fineness=w.new_tensor([part.collocator.local for part in system.parts]),
+            mean=mean,
+            variance=w @ (value[:, 0] - mean).square(),
+            flux=w @ value[:, 1:].square().sum(1),
+            gap=w @ gap[:, 0].square(),
+            flux_gap=w @ gap[:, 1:].square().sum(1),
+            roughness=torch.stack(roughness),
+            gain=gain,
+            flux_gain=flux_gain,
+        )
+
+
+def _noise(system: System) -> list[Tensor]:
+    """The response to white noise. It is large where the rows barely determine something."""
+    generator = torch.Generator().manual_seed(system.resources.seed)
+    return system.solve(
+        [
+            [torch.randn(*b.b.shape, 4, generator=generator, dtype=b.b.dtype) for b in part.blocks]
+            for part in system.parts
+        ]
+    )
+
+
+def _density(block: Block, rows: Tensor) -> Tensor:
+    used = (block.local > 0)[:, :, None]
+    return ((rows * used).square().sum(1) / block.w[:, None]).amax(0)
+
+
+def overlooked(solution: Snapshots, check: Check, attention: Tensor, floor: float) -> list[int]:
+    """The cells in which many fresh points find something that both twins missed.
+
+    A residual is spread evenly over a cell that sees its data, so one far above the rest is the
+    edge of a narrow feature, however little of it shows. `attention` [m] weights the snapshots,
+    and squares below `floor` are ignored.
+    """
+    system = solution.system
+    problem, resources = system.operator.problem, system.resources
+    blocks: dict[int, list[tuple[int, Block]]] = defaultdict(list)
+    count = PROBES[problem.dimension - 1]
+    inside = [getattr(problem, "initial", 0.0)]
+    inside += [value for medium in problem.media for value in (medium.source, medium.capacity)]
+    if any(map(varies, inside)) or not all(is_uniform(m.conductivity) for m in problem.media):
+        x = resources.cached("probes", problem.layout.sample, count, resources.seed)
+        for i, index in system.mosaic.groups(torch.from_numpy(x)):
+            w = np.full(len(index), problem.layout.volume / count)
+            blocks[i].append((0, system.parts[i].collocator.interior(x[index.numpy()], w)))
+    timed = {s for s, c in problem.boundary.items() if any(map(varies, vars(c).values()))}
+    if timed and problem.dimension > 1:
+        count = count // 4 + len(problem.boundary)
+        facets: dict[int, list[Facet]] = defaultdict(list)
+        for f in resources.cached("wall probes", problem.layout.sample_boundary, count, resources.seed):
+            for i, index in system.mosaic.groups(torch.from_numpy(f.x)) if f.side in timed else ():
+                k = index.numpy()
+                facets[i].append(Facet(f.x[k], f.w[k], f.normal[k], f.side, f.neighbour))
+        for i, found in facets.items():
+            blocks[i] += [(1, block) for block in system.parts[i].collocator.walls(found)]
+    missed = []
+    for i, entries in blocks.items():
+        resources.check_time()
+        rows, _ = solution.rows(i, [block for _, block in entries])
+        for (kind, block), r in zip(entries, rows, strict=True):
+            peak, seen = _density(block, r) @ attention, check.residual.density[i, kind] @ attention
+            if peak > 100 * seen and peak * block.w[0] > floor:
+                missed.append(i)
+    return sorted(set(missed))

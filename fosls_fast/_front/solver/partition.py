@@ -1,0 +1,143 @@
+"""The tree of boxes that covers a domain, and where its cells touch."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._lsq.patch import Patch
+from ..._problems.geometry import Facet, Layout
+from ..._results.patchwork import Mosaic
+
+
+class Cell:
+    """One region inside one box. Cells outlive refinement, so they serve as keys of caches.
+
+    `cloud` outlines the cell, and `frame @ (x - centre)` maps it into [-1, 1]^d.
+    """
+
+    def __init__(self, layout: Layout, lo: np.ndarray, hi: np.ndarray, region: int) -> None:
+        self.lo, self.hi, self.region = lo, hi, region
+        self.inside, w = layout.quadrature(lo, hi, region, 6 if len(lo) < 3 else 4)
+        self.volume = float(w.sum())
+        if self.volume > (1 - 1e-9) * np.prod(hi - lo):
+            self.cloud = np.concatenate([self.inside, [lo, hi]])
+            self.extent = hi - lo
+            self.centre, self.frame = (lo + hi) / 2, np.diag(2 / self.extent)
+            return
+        facets = layout.surface(lo, hi, region, 12)
+        self.cloud = np.concatenate([self.inside, *(facet.x for facet in facets)])
+        self.extent = np.ptp(self.cloud, axis=0)
+        # A slanted strip or sliver gets the frame of its own principal axes.
+        mean = w @ self.inside / self.volume
+        unit = (self.inside - mean) / self.extent
+        axes = np.linalg.eigh(unit.T * w @ unit)[1].T / self.extent
+        if np.ptp((self.cloud - mean) @ axes.T, axis=0).prod() > 0.6:
+            axes = np.diag(1 / self.extent)
+        along = (self.cloud - mean) @ axes.T
+        self.centre = mean + np.linalg.solve(axes, (along.max(0) + along.min(0)) / 2)
+        self.frame = axes * (1.95 / np.ptp(along, axis=0))[:, None]
+
+
+class Contact(NamedTuple):
+    """Two cells that may share a surface: directly, or across the periodic axis `wrap`."""
+
+    a: Cell
+    b: Cell
+    wrap: int | None
+
+
+class Partition:
+    """Boxes by tree node, the cells in each, and the level of each cell's patch."""
+
+    def __init__(self, layout: Layout, periodic: Sequence[int]) -> None:
+        self.layout, self.periodic = layout, periodic
+        self.nodes: list[tuple[int, float, int]] = [(-1, 0.0, 0)]  # axis, cut, first child
+        self.leaves = {0: self._cells(*layout.domain.bounds)}
+        self.levels = dict.fromkeys(self.leaves[0], 0)
+
+    def copy(self) -> Partition:
+        twin = copy.copy(self)
+        twin.nodes, twin.leaves, twin.levels = self.nodes[:], {**self.leaves}, {**self.levels}
+        return twin
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [cell for cells in self.leaves.values() for cell in cells]
+
+    def split(self, node: int, axis: int, cut: float) -> list[int]:
+        """Cut a leaf's box in two; returns the new leaves that hold any of the domain."""
+        old = self.leaves.pop(node)
+        level = {cell.region: self.levels.pop(cell) for cell in old}
+        lo, hi, first = old[0].lo, old[0].hi, len(self.nodes)
+        below, above = hi.copy(), lo.copy()
+        below[axis] = above[axis] = cut
+        self.nodes[node] = (axis, cut, first)
+        self.nodes += [(-1, 0.0, 0)] * 2
+        for child, box in enumerate([(lo, below), (above, hi)], first):
+            if cells := self._cells(*box):
+                self.leaves[child] = cells
+                self.levels |= {c: level.get(c.region, min(level.values())) for c in cells}
+        return [child for child in (first, first + 1) if child in self.leaves]
+
+    def split_while(self, choose: Callable[[Cell], tuple[int, float] | None]) -> None:
+        """Split every box, and its parts, for which `choose` gives an axis and a cut."""
+        pending = list(self.leaves)
+        while pending:
+            node = pending.pop()
+            if choice := choose(self.leaves[node][0]):
+                pending += self.split(node, *choice)
+
+    def contacts(self) -> Iterator[Contact]:
+        """Every pair of cells in one box, or in boxes with part of a face in common."""
+        groups = list(self.leaves.values())
+        lo, hi = (np.array([getattr(cells[0], end) for cells in groups]) for end in ("lo", "hi"))
+        start, stop = self.layout.domain.bounds
+        for i, cells in enumerate(groups):
+            yield from (Contact(a, b, None) for k, a in enumerate(cells) for b in cells[:k])
+            overlap = np.minimum(hi[i], hi) - np.maximum(lo[i], lo) > 1e-9 * (hi[i] - lo[i])
+            for axis in range(len(start)):
+                facing = overlap.sum(1) - overlap[:, axis] == len(start) - 1
+                wrap = axis if axis in self.periodic and hi[i, axis] == stop[axis] else None
+                across = hi[i, axis] if wrap is None else start[axis]
+                for j in np.flatnonzero(facing & (lo[:, axis] == across)):
+                    yield from (Contact(a, b, wrap) for a in cells for b in groups[j])
+
+    def facets(self, contact: Contact, n: int) -> tuple[Facet, Facet] | None:
+        """The shared surface as each of the two cells sees it, with the normal out of the first."""
+        a, b, wrap = contact
+        if wrap is None:
+            facet = self.layout.contact(a.lo, a.hi, a.region, b.lo, b.hi, b.region, n)
+            return None if facet is None else (facet, facet)
+        lo, hi = np.maximum(a.lo, b.lo), np.minimum(a.hi, b.hi)
+        lo[wrap], hi[wrap] = a.lo[wrap], a.hi[wrap]
+        ends = [f for f in self.layout.surface(lo, hi, a.region, n) if f.side == "xyz"[wrap] + "max"]
+        if not ends:
+            return None
+        end = joined(ends)
+        image = end.x.copy()
+        image[:, wrap] = b.lo[wrap]
+        keep = self.layout.region(image) == b.region
+        facet = Facet(end.x[keep], end.w[keep], end.normal[keep], None, b.region)
+        return (facet, dataclasses.replace(facet, x=image[keep])) if keep.any() else None
+
+    def mosaic(self, patches: Sequence[Patch]) -> Mosaic:
+        """This partition as plain data, with a patch for each of `cells`."""
+        axes, cuts, children = map(np.array, zip(*self.nodes, strict=True))
+        leaves = np.array([node for node, cells in self.leaves.items() for _ in cells])
+        regions = np.array([cell.region for cell in self.cells])
+        boxes = np.array([(cell.lo, cell.hi) for cell in self.cells])
+        return Mosaic(self.layout, axes, cuts, children, leaves, regions, boxes, tuple(patches))
+
+    def _cells(self, lo: np.ndarray, hi: np.ndarray) -> list[Cell]:
+        return [Cell(self.layout, lo, hi, region) for region in self.layout.regions_in(lo, hi)]
+
+
+def joined(facets: Sequence[Facet]) -> Facet:
+    """Several facets as one, with the side and neighbour of the first."""
+    x, w, normal = (np.concatenate([getattr(f, k) for f in facets]) for k in ("x", "w", "normal"))
+    return Facet(x, w, normal, facets[0].side, facets[0].neighbour)

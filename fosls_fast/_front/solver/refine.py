@@ -1,0 +1,151 @@
+"""Where to start, and what to do with the cells that hold the error: grow their patch, or split."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._physics.residuals import capacity
+from ..._problems.breaks import breaks
+from ..._problems.conductivity import eigenpairs, is_uniform
+from ..._problems.data import At, evaluate, varies
+from ..._problems.problems import Heat, Problem
+from .collocation import Operator
+from .partition import Cell, Partition
+from .stage import Stage
+from .system import DEGREES
+
+SMALLEST = 1e-9  # of a cell's coordinates: below this, rounding moves its points too much
+
+
+def first_partition(problem: Problem, tol: float) -> Partition:
+    """Boxes with at most a few corners and one hole each, at a level that suits `tol`."""
+    layout, d = problem.layout, problem.dimension
+    partition = Partition(layout, problem.periodic)
+    corners = np.array([vertex.point for vertex in layout.vertices]).reshape(-1, d)
+    centres = np.array([centre for centre, _ in layout.spheres]).reshape(-1, d)
+    radii = np.array([radius for _, radius in layout.spheres])
+    smallest = 1e-6 * np.ptp(problem.domain.bounds, axis=0)
+
+    def choose(cell: Cell) -> tuple[int, float] | None:
+        lo, hi = cell.lo, cell.hi
+        near = np.linalg.norm(centres - centres.clip(lo, hi), axis=1) < radii * (1 - 1e-9)
+        near &= 2 * radii < (hi - lo).max()
+        held = corners[((lo <= corners) & (corners <= hi)).all(1)]
+        inner = [_inner(layout.planes(axis), cell, axis, 1e-6) for axis in range(d)]
+        if near.sum() > 1 or len(held) > 6:
+            spread = np.ptp(np.concatenate([held, centres[near].clip(lo, hi)]), axis=0)
+        elif d == 3 and False:
+            spread = (hi - lo) * [len(planes) > 0 for planes in inner]
+        else:
+            return None
+        axis = int((spread if spread.any() else hi - lo).argmax())
+        if hi[axis] - lo[axis] < smallest[axis]:
+            return None
+        planes = inner[axis] if d == 3 else _inner(inner[axis], cell, axis, 0.2)
+        cuts = np.concatenate([planes, lo[axis] + (hi - lo)[axis] * np.linspace(0.3, 0.7, 41)])
+        clearance = abs(cuts[:, None] - centres[near, axis]) / radii[near]
+        cost = abs((cuts - lo[axis]) / (hi - lo)[axis] - 0.5) - (np.arange(len(cuts)) < len(planes))
+        return axis, float(cuts[(cost + 2 * (1.5 - clearance).clip(0, 0.6).sum(1)).argmin()])
+
+    partition.split_while(choose)
+    level = (2, 3 - (len(partition.cells) > 3) + (tol < 1e-5), 3 - (len(partition.cells) > 3))
+    partition.levels = dict.fromkeys(partition.cells, level[d - 1])
+    return partition
+
+
+def refine(stage: Stage, attention: Tensor, reduction: float, power: float) -> bool:
+    """Improve enough cells to shrink the error by `reduction`; False if none can be.
+
+    A cell's residual counts times its fineness to `power`: 0 aims at the flux, and 1 at u.
+    """
+    check = stage.attempt.check
+    residual, twin = check.residual.squares @ attention, check.twin_residual @ attention
+    share, order = (residual * check.fineness ** (2 * power)).sort(descending=True, stable=True)
+    left = share.flip(0).cumsum(0).flip(0)
+    marked = order[left > left[0] * min(max(0.3 * reduction**2, 0.003), 0.1)].tolist()
+    partition, cells, split = stage.partition, stage.attempt.solution.system.cells, {}
+    top = len(DEGREES[stage.problem.dimension - 1]) - 1 - (len(cells) > 4)
+    for i in marked:
+        # A residual that falls fast with the level belongs to a smooth solution.
+        if residual[i] < SMOOTH**2 * twin[i] and partition.levels[cells[i]] < top:
+            partition.levels[cells[i]] += 1
+        else:
+            roughness = check.roughness[i] @ attention
+            split[cells[i]] = np.flatnonzero((roughness >= 0.1 * roughness.max()).numpy())
+    return divide(stage, split) or len(split) < len(marked)
+
+
+SMOOTH = 0.35
+
+
+def divide(stage: Stage, axes: dict[Cell, Iterable[int]]) -> bool:
+    """Split the boxes of these cells along the given axes; False if all are too small."""
+    partition, operator = stage.partition, stage.attempt.solution.system.operator
+    d, changed = stage.problem.dimension, False
+    vertices = np.array([vertex.point for vertex in stage.singularities.vertices]).reshape(-1, d)
+    reach = abs(np.array(stage.problem.domain.bounds)).max(0)
+    for node, cells in list(partition.leaves.items()):
+        wanted = {int(axis): cell for cell in cells for axis in axes.get(cell, ())}
+        nodes = [node]
+        for axis, cell in wanted.items():
+            lo, hi = cell.cloud[:, axis].min(), cell.cloud[:, axis].max()
+            if hi - lo < SMALLEST * reach[axis]:
+                continue
+            own = vertices[((cell.lo <= vertices) & (vertices <= cell.hi)).all(1), axis]
+            own = own[abs(own - (lo + hi) / 2) < 0.25 * (hi - lo)]
+            cuts = _data_breaks(operator, cell, axis) or own.tolist() or [(lo + hi) / 2]
+            cut = min(cuts, key=lambda c: abs(c - (lo + hi) / 2))
+            nodes = [child for node in nodes for child in partition.split(node, axis, cut)]
+            changed = True
+        if nodes != [node]:
+            for cell in (cell for node in nodes for cell in partition.leaves[node]):
+                level = partition.levels[cell]
+                partition.levels[cell] = min(level, max(level - 1, (2, 3, 2)[d - 1]))
+    return changed
+
+
+def _inner(cuts: np.ndarray, cell: Cell, axis: int, margin: float) -> np.ndarray:
+    fraction = (cuts - cell.lo[axis]) / (cell.hi - cell.lo)[axis]
+    return cuts[(margin < fraction) & (fraction < 1 - margin)]
+
+
+def _data_breaks(operator: Operator, cell: Cell, axis: int) -> list[float]:
+    """The planes across an axis on which a coefficient, source or initial value jumps or kinks."""
+    problem = operator.problem
+    medium, d = problem.media[cell.region], problem.dimension
+    initial = problem.initial if isinstance(problem, Heat) else 0.0
+    if is_uniform(medium.conductivity) and not any(
+        map(varies, (medium.source, medium.capacity, initial))
+    ):
+        return []
+    lo, span = cell.lo[axis], (cell.hi - cell.lo)[axis]
+
+    def along(through: np.ndarray) -> np.ndarray:
+        def profile(s: np.ndarray) -> np.ndarray:
+            points = np.repeat(through[None], len(s), 0)
+            points[:, :, axis] = lo + span * s[:, None]
+            points = points.reshape(-1, d)
+            inside = problem.layout.region(points) == cell.region
+            values = np.full((len(points), 4 + d), np.nan)
+            if inside.any():
+                x = torch.from_numpy(points[inside])
+                at = operator.at(x)._replace(u=x.new_full((len(x),), operator.scales.offset))
+                frame = eigenpairs(medium.conductivity, at)
+                columns = [frame.values.log().sum(1), capacity(medium, x).log()]
+                columns += [evaluate(medium.source, "source", at), evaluate(initial, "initial", At(x))]
+                columns += frame.times(torch.ones_like(x)).unbind(1)
+                values[inside] = torch.stack(columns, 1).numpy()
+            return values.reshape(len(s), -1)
+
+        return np.array(breaks(profile, 4))
+
+    lines = cell.inside[:: len(cell.inside) // 7 + 1][: 1 if d == 1 else None]
+    found = along(lines)
+    if len(found) and d > 1:  # a plane shows at the same place on lines beside these
+        again = along(lines + 0.013 * (cell.centre - lines))
+        found = found[(abs(found[:, None] - again) < 1e-9).any(1)]
+    return (lo + span * found).tolist()

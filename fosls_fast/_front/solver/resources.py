@@ -1,0 +1,57 @@
+"""What one call of the solver may spend, and the work it keeps between rounds."""
+
+from __future__ import annotations
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+FACTOR_BYTES = 2 << 30  # the QR factors of one system
+CACHE_BYTES = 1 << 30
+
+
+class Exhausted(Exception):  # noqa: N818
+    """A limit was reached. The message completes "the solver stopped because ..."."""
+
+
+class Resources:
+    """The seed, device and deadline of a call, and a least-recently-used cache."""
+
+    def __init__(self, seed: int, device: torch.device, seconds: float) -> None:
+        self.seed, self.device, self.seconds = seed, device, seconds
+        self._deadline = time.monotonic() + seconds
+        self._cache: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._bytes = 0
+
+    def check_time(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise Exhausted(f"max_seconds = {self.seconds:g} ran out")
+
+    def account(self) -> Callable[[int], None]:
+        """A function to claim the bytes of one factorisation from, before they are allocated."""
+        total = 0
+
+        def claim(size: int) -> None:
+            nonlocal total
+            total += size
+            self.check_time()
+            if total > FACTOR_BYTES:
+                raise Exhausted(f"the factors would pass the limit of {FACTOR_BYTES >> 30} GiB")
+
+        return claim
+
+    def cached(self, key: Hashable, make: Callable[..., T], *arguments: Any, size: int = 16384) -> T:
+        """`make(*arguments)`, or what it gave before under the same key."""
+        if key in self._cache:
+            self._cache.move_to_end(key)
+            return self._cache[key][0]
+        value = make(*arguments)
+        self._cache[key] = value, size
+        self._bytes += size
+        while self._bytes > CACHE_BYTES:
+            self._bytes -= self._cache.popitem(last=False)[1][1]
+        return value

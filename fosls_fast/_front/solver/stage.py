@@ -1,0 +1,110 @@
+"""A stage: one partition with the solution on it. A steady problem has one, a transient several."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._physics.scales import Scales
+from ..._problems.conditions import Dirichlet
+from ..._problems.conductivity import eigenpairs
+from ..._problems.data import evaluate
+from ..._problems.problems import Problem
+from .check import Check, Snapshots
+from .collocation import Operator
+from .partition import Partition
+from .resources import Resources
+from .singularities import Singularities
+from .system import System
+
+
+class Attempt(NamedTuple):
+    """A solution with its evidence. `even` and `log` weight its snapshots [m] in the two measures.
+
+    The snapshots marked `early` precede the times that the stage is made for.
+    """
+
+    field: Any
+    solution: Snapshots
+    check: Check
+    even: Tensor
+    log: Tensor
+    early: Tensor
+
+    @property
+    def bound(self) -> float:
+        """The most that the residual could make of the relative error."""
+        weights = (self.even + self.log) * ~self.early
+        residual = self.check.residual.squares.sum(0) @ weights
+        size = (self.check.variance + self.check.mean**2) @ weights
+        return self.check.gain * math.sqrt(residual / (size + 1e-300))
+
+
+class Stage(ABC):
+    """Solves on its partition, choosing the flux scale by trial whenever it is `undecided`.
+
+    The flux is about k times the gradient where u varies along the field and about equal to it
+    where u does not; only the data say which, and the wrong scale hides errors of order one.
+    """
+
+    def __init__(
+        self, base: Operator, partition: Partition, resources: Resources, tol: float
+    ) -> None:
+        self.problem: Problem = base.problem
+        self.scales: Scales = base.scales
+        self.partition, self.resources, self.tol = partition, resources, tol
+        self.singularities = resources.cached("singularities", Singularities, self.problem, base.u)
+        k = self.scales.anisotropy
+        exponents = (1.0,) if k < 30 else (1.0, 0.0) if k < 1e5 else (1.0, 0.0, 0.5)
+        # Small enough to bias u by far less than tol, large enough to outweigh the residual.
+        penalty = 0.1 * tol**0.6
+        self.least_flux = k * penalty > 1 and _no_drop_along_lines(base)
+        self.operators = [
+            dataclasses.replace(
+                base, exponent=e, penalty=penalty * (self.least_flux and k ** (1 - e) * penalty > 1)
+            )
+            for e in exponents
+        ]
+        self.undecided = True
+        self.size = 0.0  # the RMS of u about its mean over the whole problem, once known
+
+    def advance(self) -> None:
+        """Solve on the partition as it now stands."""
+        operators = self.operators if self.undecided else self.operators[:1]
+        attempts = [(self._attempt(operator), operator) for operator in operators]
+        self.attempt, best = min(attempts, key=lambda pair: pair[0].bound)
+        self.operators.sort(key=lambda operator: operator is not best)
+        self.undecided = False
+
+    def system(self, operator: Operator, coarser: int = 0) -> System:
+        return System(operator, self.partition, self.singularities, self.resources, coarser)
+
+    @abstractmethod
+    def _attempt(self, operator: Operator) -> Attempt: ...
+
+
+def _no_drop_along_lines(operator: Operator) -> bool:
+    """Whether every field line that meets a Dirichlet wall finds the same value there.
+
+    Only then is the true parallel flux the least one; a drop between two walls drives k times it.
+    """
+    problem, values = operator.problem, []
+    times = [None] if problem.duration is None else [s * problem.duration for s in (0.13, 0.77)]
+    for facet in problem.layout.sample_boundary(256 + len(problem.boundary), 0):
+        if not isinstance(condition := problem.boundary[str(facet.side)], Dirichlet):
+            continue
+        regions = problem.layout.region(facet.x)
+        for region in set(regions.tolist()):
+            x, normal = (torch.tensor(v[regions == region]) for v in (facet.x, facet.normal))
+            ats = [dataclasses.replace(operator, time=t).at(x) for t in times]
+            frame = eigenpairs(problem.media[region].conductivity, ats[0]._replace(u=operator.u(x)))
+            strong = frame.values > 30 * frame.values.amin(1, keepdim=True)
+            crossing = (frame.components(normal) * strong).abs().amax(1) > 1e-11
+            g = torch.stack([evaluate(condition.g, "Dirichlet's g", at) for at in ats], 1)
+            values.append(g[crossing])
+    return not values or bool(((g := torch.cat(values)) == g[:1]).all())

@@ -1,0 +1,196 @@
+"""The least-squares system of one operator on one partition, factored."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._lsq.frontal import Element, Factorisation
+from ..._lsq.patch import Patch, sine_layer
+from ..._physics.residuals import capacity
+from ..._problems.conditions import Dirichlet, Neumann, Periodic
+from ..._problems.conductivity import eigenpairs
+from ..._problems.geometry import Facet
+from .collocation import Block, Collocator, Gauge, Operator, points_for
+from .partition import Cell, Contact, Partition
+from .resources import Resources
+from .singularities import Singularities
+
+# The polynomial degree that a patch of each level stands for, in 1, 2 and 3 dimensions.
+DEGREES = ((4, 6, 10, 14, 20, 26), (3, 5, 7, 9, 12, 15, 19, 24), (2, 3, 4, 6, 8, 10, 12))
+RIDGE = 1e-14
+
+
+class Joint(NamedTuple):
+    """A cell's rows on a surface that it shares, and their weights [N, 2]."""
+
+    contact: Contact
+    block: Block
+    weights: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A cell's patch and rows. `x` is the points of all its blocks, then of its joints."""
+
+    collocator: Collocator
+    patch: Patch
+    blocks: list[Block]  # the interior, then the walls
+    joints: list[Joint]
+    x: Tensor
+
+    @property
+    def interior(self) -> Block:
+        return self.blocks[0]
+
+    @property
+    def grounded(self) -> bool:
+        """Whether any row fixes the level of u."""
+        return any(block.a[:, 0, 0, 0].any() for block in self.blocks)
+
+
+class System:
+    """Rows on every cell at its level less `coarser`; factored when first solved.
+
+    A steady problem in which nothing fixes the level of u is `floating`.
+    """
+
+    def __init__(
+        self,
+        operator: Operator,
+        partition: Partition,
+        singularities: Singularities,
+        resources: Resources,
+        coarser: int = 0,
+    ) -> None:
+        self.operator, self.resources, self.singularities = operator, resources, singularities
+        self.cells, d = partition.cells, operator.problem.dimension
+        degrees = {cell: DEGREES[d - 1][partition.levels[cell] - coarser] for cell in self.cells}
+        shared: dict[Cell, list[tuple[Contact, int, Facet]]] = {cell: [] for cell in self.cells}
+        for contact in partition.contacts():
+            n = points_for(max(degrees[contact.a], degrees[contact.b]), d)
+            facets = resources.cached((contact, n), partition.facets, contact, n)
+            for cell, facet in zip(contact, facets or (), strict=False):
+                shared[cell].append((contact, n, facet))
+        gauges = self._gauges({cell: [entry[0] for entry in shared[cell]] for cell in self.cells})
+        self.parts: list[Part] = []
+        for cell in self.cells:
+            key = operator, cell, gauges[cell], degrees[cell]
+            joints = tuple(entry[:2] for entry in shared[cell])
+            self.parts.append(resources.cached((key, joints), self._part, key, shared[cell]))
+        self.mosaic = partition.mosaic([part.patch for part in self.parts])
+        self.floating = not operator.shift and not any(part.grounded for part in self.parts)
+        self._factors: Factorisation | None = None
+
+    def solve(self, targets: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        """Each patch's weights [size, k] for the targets [N, R, k] of its leading blocks."""
+        if self._factors is None:
+            self._factors = self._factorise()
+        self.resources.check_time()
+        device = self.resources.device
+        return self._factors.solve(
+            [torch.cat([b.flatten(0, 1) for b in blocks]).to(device) for blocks in targets]
+        )
+
+    def _factorise(self) -> Factorisation:
+        claim = self.resources.account()
+        anchor = max(self.parts, key=lambda p: p.collocator.gauge.scale * p.collocator.cell.volume)
+        elements = []
+        for part in self.parts:
+            traces = sum(joint.weights.numel() for joint in part.joints)
+            rows = sum(block.b.numel() for block in part.blocks) + traces + part.patch.size
+            claim(size := 8 * rows * (part.patch.size + traces))
+            key = part, self.floating and part is anchor
+            elements.append(self.resources.cached(key, self._element, *key, size=size))
+        return Factorisation(elements, claim)
+
+    def _element(self, part: Part, pinned: bool) -> Element:
+        device, interior = self.resources.device, part.interior
+        assert interior.rate is not None
+        a = interior.a.clone()
+        a[:, 0, 0, 0] += self.operator.shift * interior.rate
+        matrices = [part.patch.matrix(interior.x, a.to(device))]
+        # Surface rows see values only, so one call serves them all.
+        surfaces = [*part.blocks[1:], *(joint.block for joint in part.joints)]
+        x = torch.cat([b.x.repeat_interleave(b.b.shape[1], 0) for b in surfaces])
+        a = torch.cat([block.a.flatten(0, 1) for block in surfaces])[:, None]
+        if pinned:  # u = 0 at one point stands in for the level, which is set afterwards
+            x, a = torch.cat([interior.x[:1], x]), torch.cat([torch.zeros_like(a[:1]), a])
+            a[0, 0, 0, 0] = 1.0
+        rows = part.patch.matrix(x, a.to(device))
+        walls = pinned + sum(len(block.x) for block in part.blocks[1:])
+        matrices += [rows[pinned:walls], rows[:pinned], rows[walls:]]
+        ties = [(joint.contact, joint.weights.flatten().to(device)) for joint in part.joints]
+        return Element(torch.cat(matrices), ties, RIDGE)
+
+    def _part(
+        self, key: tuple[Operator, Cell, Gauge, int], shared: list[tuple[Contact, int, Facet]]
+    ) -> Part:
+        self.resources.check_time()
+        collocator, patch, blocks = self.resources.cached(key, self._own_rows, *key)
+        joints = [Joint(contact, *collocator.joint(facet)) for contact, _, facet in shared]
+        x = torch.cat([*(block.x for block in blocks), *(joint.block.x for joint in joints)])
+        return Part(collocator, patch, blocks, joints, x)
+
+    def _own_rows(
+        self, operator: Operator, cell: Cell, gauge: Gauge, degree: int
+    ) -> tuple[Collocator, Patch, list[Block]]:
+        layout, d = operator.problem.layout, operator.problem.dimension
+        collocator, n = Collocator(operator, cell, gauge, degree), points_for(degree, d)
+        box = cell.lo, cell.hi, cell.region, n
+        x, w = self.resources.cached((cell, n, "volume"), layout.quadrature, *box)
+        walls = self.resources.cached((cell, n, "surface"), layout.surface, *box)
+        blocks = [collocator.interior(x, w), *collocator.walls(walls)]
+        frequencies, phases = sine_layer(d, degree, self.resources.seed)
+        frequencies = frequencies @ torch.from_numpy(cell.frame)
+        modes = self.resources.cached((self.singularities, cell, degree), self.singularities.modes, cell, degree)
+        return collocator, Patch(torch.tensor(cell.centre), frequencies, phases, 1 + d, modes), blocks
+
+    def _gauges(self, contacts: dict[Cell, list[Contact]]) -> dict[Cell, Gauge]:
+        """Weights each cell by its flux scale over that of its best path to a fixed temperature.
+
+        A good conductor inside a poor one can pass on only a small flux, so its own rows must
+        hold that much more exactly, or its temperature drifts at no cost in residual.
+        """
+        local = {c: self.resources.cached((self.operator, c), self._measure, c) for c in self.cells}
+        if not any(ground for _, _, ground in local.values()):
+            best = max(self.cells, key=lambda cell: local[cell][1])
+            local[best] = (*local[best][:2], math.inf)
+        queue = [(-min(local[c][1:]), i, c) for i, c in enumerate(self.cells)]
+        heapq.heapify(queue)
+        index, path = {cell: i for i, cell in enumerate(self.cells)}, {}
+        while queue:
+            width, _, cell = heapq.heappop(queue)
+            if cell not in path:
+                path[cell] = -width or local[cell][1]
+                for other in (c for pair in contacts[cell] for c in pair[:2] if c not in path):
+                    heapq.heappush(queue, (-min(path[cell], local[other][1]), index[other], other))
+        ratios = {cell: local[cell][1] / path[cell] for cell in self.cells}
+        least = min(ratios.values())
+        # Rounded, so that refining one cell leaves the others' rows, and factors, as they were.
+        return {
+            cell: Gauge(*local[cell][:2], 8.0 ** math.floor(math.log(ratio / least, 8)))
+            for cell, ratio in ratios.items()
+        }
+
+    def _measure(self, cell: Cell) -> tuple[float, float, float]:
+        """A cell's length and flux scale, and the conductivity that ties it to a fixed level."""
+        operator, problem = self.operator, self.operator.problem
+        medium, x = problem.media[cell.region], torch.from_numpy(cell.inside)
+        values = eigenpairs(medium.conductivity, operator.at(x)._replace(u=operator.u(x))).values
+        weak, strong = (ends.log().mean().exp().item() for ends in values.aminmax(dim=1))
+        scale = weak ** (1 - operator.exponent) * strong**operator.exponent
+        reaction = operator.shift * capacity(medium, x).mean().item()
+        length = ((3 / operator.scales.length) ** 2 + reaction / scale) ** -0.5
+        ground = reaction * operator.scales.length**2
+        box = cell.lo, cell.hi, cell.region, 2
+        for facet in self.resources.cached((cell, 2, "surface"), problem.layout.surface, *box):
+            if facet.side and not isinstance(problem.boundary[facet.side], Neumann | Periodic):
+                ground = math.inf
+        return length, scale, ground

@@ -1,0 +1,140 @@
+"""Transients: windows of time, each with its own partition and one factorisation.
+
+A window spans a fixed ratio of times, so its partition need resolve only the layers of that age,
+and a horizon of many decay times costs a few more windows.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+
+from ..._lsq.slabs import Slabs
+from ..._problems.data import At, evaluate
+from ..._problems.problems import Heat
+from ..._results.patchwork import History, Window
+from .check import Check, Snapshots
+from .collocation import Operator
+from .evolution import Evolution, data_edges
+from .partition import Partition
+from .resources import Exhausted, Resources
+from .stage import Attempt, Stage
+from .system import System
+
+RATIO = 50  # of a window's last time to its first
+
+
+class Timeline:
+    """The stages of a transient, earliest first.
+
+    Errors count with t spread evenly, and spread logarithmically from `earliest`: a thousandth
+    of the duration or of the slowest decay time across the domain, whichever is shorter.
+    """
+
+    def __init__(
+        self, base: Operator, partition: Partition, resources: Resources, tol: float
+    ) -> None:
+        assert isinstance(base.problem, Heat)
+        self.problem, self.duration = base.problem, base.problem.duration
+        self.base, self.partition, self.resources, self.tol = base, partition, resources, tol
+        self.earliest = 1e-3 * min(self.duration, base.scales.diffusion_time / math.pi**2)
+        self.edges = data_edges(self.problem)
+        span = self.duration / self.earliest
+        count = math.ceil(math.log(span, RATIO))
+        ends = [self.duration / span ** (i / count) for i in range(count, -1, -1)]
+        self.stages: list[Stage] = [Span(self, *pair) for pair in zip(ends, ends[1:], strict=False)]
+        self._first.first = True
+
+    @property
+    def _first(self) -> Span:
+        assert isinstance(self.stages[0], Span)
+        return self.stages[0]
+
+    def extend(self) -> None:
+        """Give the times before the first window a window of their own."""
+        old = self._first
+        if old.start < 1e-9 * self.earliest:
+            raise Exhausted("the first instants are too sharp to resolve")
+        new = Span(self, old.start / RATIO, old.start)
+        new.partition, new.size = old.partition.copy(), old.size
+        old.first, new.first = False, True
+        self.stages.insert(0, new)
+        old.advance()
+        new.advance()
+
+    def field(self) -> History:
+        windows = tuple(stage.attempt.field for stage in self.stages)
+        ends = torch.stack([window.slabs.edges[-1] for window in windows])
+        return History(windows, ends, self.base.scales.offset)
+
+
+class Span(Stage):
+    """The times from `start` to `end`, and those before if it is the `first`.
+
+    Each span evolves from t = 0 itself, so errors do not pass from one to the next.
+    """
+
+    def __init__(self, timeline: Timeline, start: float, end: float) -> None:
+        self.timeline, self.start, self.end, self.first = timeline, start, end, False
+        base = dataclasses.replace(timeline.base, shift=2 / math.sqrt(start * end), time=end)
+        super().__init__(base, timeline.partition.copy(), timeline.resources, timeline.tol)
+
+    def measures(self, slabs: Slabs) -> tuple[Tensor, Tensor]:
+        """The weights of the slabs' nodes in the even and the logarithmic measure."""
+        t, w, line = slabs.nodes, slabs.weights, self.timeline
+        counted = (t > self.start) | self.first
+        log = w / t / math.log(line.duration / line.earliest) * (t > max(self.start, line.earliest))
+        return w / line.duration * counted, log
+
+    def initial(self, x: Tensor) -> Tensor:
+        return evaluate(self.timeline.problem.initial, "initial", At(x)) - self.scales.offset
+
+    def _attempt(self, operator: Operator) -> Attempt:
+        systems = self.system(operator), self.system(operator, coarser=1)
+        order = 3 + math.ceil(-math.log(self.tol) / 1.7)
+        doublings = math.ceil(math.log2(self.end / self.start))
+        steps = torch.arange(-3, doublings, dtype=torch.float64) / doublings
+        edges = torch.cat([self.start * (self.end / self.start) ** steps, self.timeline.edges])
+        edges = torch.cat([edges[edges < self.end], edges.new_tensor([self.end])]).unique()
+        windows = [
+            self._evolve(system, Slabs(edges, order - i)) for i, system in enumerate(systems)
+        ]
+        edges = windows[0][0].slabs.edges
+        edges = edges[edges >= (0 if self.first else self.start)]
+        kept = torch.linspace(0, len(edges) - 1, min(len(edges), 32)).round().long()
+        sample = Slabs(torch.cat([edges[kept], edges.new_tensor([self.start])]).unique(), 2)
+        times = sample.nodes.flatten()
+        solution, twin = (
+            self._snapshots(system, *window, times)
+            for system, window in zip(systems, windows, strict=True)
+        )
+        even, log = (torch.cat([w.flatten(), w.sum()[None] * 1e-2]) for w in self.measures(sample))
+        early = torch.cat([times < self.start, torch.tensor([False])])
+        return Attempt(windows[0][0], solution, Check.of(solution, twin), even, log, early)
+
+    def _evolve(self, system: System, slabs: Slabs) -> tuple[Window, list[Tensor]]:
+        def attention(slabs: Slabs) -> Tensor:
+            return torch.maximum(*self.measures(slabs))
+
+        evolution = Evolution(system, self.initial, slabs, self.start, 0.03 * self.tol)
+        return evolution.run(attention, self.size), evolution.first_step()
+
+    def _snapshots(
+        self, system: System, window: Window, step: list[Tensor], times: Tensor
+    ) -> Snapshots:
+        """The window at `times`, and last one implicit step, which shows the initial data."""
+        shift = system.operator.shift
+
+        def memory(x: Tensor) -> Tensor:
+            return torch.nn.functional.pad(shift * self.initial(x)[:, None], (len(times), 0))
+
+        return Snapshots(
+            system,
+            [torch.cat(pair, 1) for pair in zip(window.weights(times), step, strict=True)],
+            torch.cat([times, times.new_tensor([self.start])]),
+            [torch.cat([w, shift * s], 1) for w, s in zip(window.weights(times, True), step, strict=True)],
+            memory,
+        )

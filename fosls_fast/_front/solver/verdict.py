@@ -1,0 +1,89 @@
+"""Turns the evidence of all stages into error estimates in the measure that `tol` means."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .stage import Stage
+
+TINY = 1e-300
+
+
+class Share(NamedTuple):
+    """One stage's part of the relative errors, and the weight [m] of each of its snapshots."""
+
+    error: float
+    flux_error: float
+    residual: float
+    attention: Tensor
+    slack: float  # how far below the residual the rows leave the flux undetermined
+
+
+class Verdict:
+    """The estimates for a whole problem. `early` is the error before the first stage's times."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        attempts, scales = [stage.attempt for stage in stages], stages[0].scales
+        even, log, early = (torch.cat([a[k] for a in attempts]) for k in (3, 4, 5))
+        mean, variance, flux, gap = (
+            torch.cat([getattr(a.check, name) for a in attempts])
+            for name in ("mean", "variance", "flux", "gap")
+        )
+        level = math.sqrt(log @ ((mean + scales.offset) ** 2 + variance))
+        noise = 1e-14 * level + 1e-11 * math.sqrt(log @ mean**2)
+        sizes = [math.sqrt(w @ (variance + (mean - w @ mean / w.sum()) ** 2)) for w in (even, log)]
+        self.constant = max(sizes) <= noise  # then the error is measured against the constant
+        sizes = [max(level, 1e-100) if self.constant else max(size, noise) for size in sizes]
+        self.size = min(sizes)
+        attention = torch.maximum(even / sizes[0] ** 2, log / sizes[1] ** 2)
+        self.early = 2 * math.sqrt(attention * early @ gap)
+        # A flux that vanishes is measured against a small part of what u could drive.
+        flux_size = max(math.sqrt(log @ flux), 1e-4 * scales.weakest * self.size / scales.length)
+        counts = [len(a.even) for a in attempts]
+        self.shares = [
+            _share(stage, weights, flux_size / scales.weakest * scales.length)
+            for stage, weights in zip(stages, (attention * ~early).split(counts), strict=True)
+        ]
+        self.rounding = 2e-16 * level / self.size
+        self.error = math.hypot(self.early, self.rounding, *(share.error for share in self.shares))
+        self.flux_error = math.hypot(*(share.flux_error for share in self.shares))
+        lost, moved = (
+            torch.cat([getattr(a.check.residual, name) for a in attempts]).abs() @ even.mul(~early)
+            for name in ("imbalance", "moved")
+        )
+        volume = stages[0].problem.layout.volume
+        self.imbalance = float(lost / max(moved, flux_size * volume / scales.length))
+
+
+def _share(stage: Stage, attention: Tensor, flux_size: float) -> Share:
+    """`flux_size` is the flux as the change in u that it would make in the weakest conductor."""
+    attempt, scales = stage.attempt, stage.scales
+    check, operator = attempt.check, attempt.solution.system.operator
+    by_cell = check.residual.squares @ attention
+    residual = math.sqrt(by_cell.sum())
+    # Errors fall from twin to solution at least as the residual does, by this ratio; so the
+    # solution's error is that part of the gap between them, summed as a geometric series.
+    ratio = min(residual / (math.sqrt(check.twin_residual.sum(0) @ attention) + TINY), 0.9)
+    factor = max(SAFETY * ratio / (1 - ratio), 0.1)
+    gap = math.sqrt(check.gap @ attention)
+    # Twins agree on what the rows cannot see, so the residual and its gain set a floor.
+    floor = FLOOR * check.gain * math.sqrt(by_cell @ check.fineness**2)
+    error = max(min(factor * gap, gap + check.gain * residual), floor)
+
+    in_u = scales.length / scales.weakest / flux_size
+    flux_error = min(factor, 3) * math.sqrt(check.flux_gap @ attempt.log) * in_u
+    slack = 1.0
+    if check.flux_gain > 30 and not stage.least_flux:  # parallel fluxes that no row holds
+        slack = scales.anisotropy ** (1 - operator.exponent)
+        loose = math.sqrt(check.residual.squares.sum(0) @ attempt.log) / flux_size
+        flux_error = max(flux_error, min(0.1 * slack * loose * scales.anisotropy**operator.exponent, 1.0))
+    stage.debug = dict(gap=gap, ratio=ratio, res=residual, floor=floor, gain=check.gain, fgain=check.flux_gain)
+    return Share(error, flux_error, residual, attention, slack)
+
+
+SAFETY, FLOOR = 2.0, 0.1

@@ -1,0 +1,154 @@
+"""Local solutions that sines cannot resolve: at corners, and round holes and inclusions.
+
+With Λ frozen, z = g·(x - centre) for a complex vector with gᵀΛg = 0 makes every analytic F(z) a
+solution. Each mode carries its exact flux, so one weight serves u and σ and the infinite parts of
+its residual cancel. The exponents are the corner's own, which takes a few modes where random
+exponents take dozens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._problems.geometry import Sector
+
+HIGHEST = 4.2  # exponents above this are smooth enough for sines
+
+
+@dataclass(frozen=True, eq=False)
+class Powers:
+    """Modes u = Re(factor · z^exponent · log^logs z) in the plane, with σ = Λ∇u.
+
+    The logarithm's cut is the negative real z axis; `g` is turned to keep it off the patch.
+    """
+
+    centres: Tensor  # [V, 2]
+    g: Tensor  # [V, 2, 2]: its real and imaginary parts
+    conductivity: Tensor  # [V, 2, 2]
+    terms: Tensor  # [m, 4]: index of the centre, exponent, logs (0 or 1), imaginary part (0 or 1)
+
+    def __len__(self) -> int:
+        return len(self.terms)
+
+    def jets(self, x: Tensor, derivatives: bool) -> Tensor:
+        which, a, logs, imaginary = self.terms.unbind(1)
+        which = which.long()
+        plane = torch.einsum("nvi,vci->cnv", x[:, None] - self.centres, self.g)
+        radius = plane.norm(dim=0).clamp(min=1e-14)
+        log_r, angle = radius.log()[:, which], torch.atan2(plane[1], plane[0] + 0.0)[:, which]
+        size, turn = (a * log_r).exp(), a * angle - np.pi / 2 * imaginary
+        power = torch.complex(size * turn.cos(), size * turn.sin())
+        log = torch.complex(logs * log_r + (1 - logs), logs * angle)
+        inverse = (torch.complex(plane[0], -plane[1]) / radius**2)[:, which]
+        g = torch.complex(self.g[:, 0], self.g[:, 1])
+        lg = (self.conductivity * g[:, None]).sum(2)
+        g, lg = g[which].T, lg[which].T
+        slope = (power * inverse * (a * log + logs))[:, None]
+        value = torch.cat([(power * log).real[:, None], (slope * lg).real], 1)[:, None]
+        if not derivatives:
+            return value
+        bend = (power * inverse * inverse * (a * (a - 1) * log + (2 * a - 1) * logs))[:, None, None]
+        first = torch.cat([(slope * g).real[:, :, None], (bend * (g[:, None] * lg)).real], 2)
+        return torch.cat([value, first], 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Poles:
+    """Point sources u = 1/|x - centre| in the metric of Λ⁻¹, in space, with σ = Λ∇u."""
+
+    centres: Tensor  # [m, 3]
+    resistivity: Tensor  # Λ⁻¹, [3, 3]
+
+    def __len__(self) -> int:
+        return len(self.centres)
+
+    def jets(self, x: Tensor, derivatives: bool) -> Tensor:
+        y = (x[:, None] - self.centres).mT
+        pull = self.resistivity @ y
+        u = (y * pull).sum(1, keepdim=True).rsqrt()
+        value = torch.cat([u, -y * u**3], 1)[:, None]
+        if not derivatives:
+            return value
+        identity = torch.eye(3, dtype=x.dtype)[:, :, None]
+        flux = (3 * pull[:, :, None] * (y * u**2)[:, None] - identity) * u[:, None] ** 3
+        return torch.cat([value, torch.cat([(-pull * u**3)[:, :, None], flux], 2)], 1)
+
+
+class Wedge(NamedTuple):
+    """A sector at a corner with its frozen conductivity [2, 2]."""
+
+    sector: Sector
+    conductivity: np.ndarray
+
+
+def isotropic_axes(conductivity: np.ndarray) -> np.ndarray:
+    """A complex g, of about unit length, such that z = g·x turns div Λ∇ into the Laplacian."""
+    values, vectors = np.linalg.eigh(conductivity)
+    root = vectors * np.sqrt(values[0] / values) @ vectors.T
+    return root[0] + 1j * root[1]
+
+
+def exponents(wedges: Sequence[Wedge], ends: tuple[bool, bool] | None) -> np.ndarray:
+    """The a in (0, HIGHEST) for which r^a Θ(θ) solves the problem in adjacent wedges.
+
+    `ends` says whether the first and last ray are Dirichlet rather than flux sides; None means
+    the wedges go all the way round. Across a wedge, u and its stream function turn through a
+    times the wedge's angle in z and grow by the ratio of its rays' lengths to the power a.
+    """
+    turns, growth, strengths = [], 0.0, []
+    for sector, conductivity in wedges:
+        g = isotropic_axes(conductivity)
+        start, middle, stop = (
+            g @ [np.cos(angle), np.sin(angle)]
+            for angle in np.linspace(sector.start, sector.stop, 3)
+        )
+        turns.append(np.angle(middle / start) % (2 * np.pi) + np.angle(stop / middle) % (2 * np.pi))
+        growth += np.log(abs(stop / start))
+        strengths.append(np.sqrt(np.linalg.det(conductivity)))
+    if ends is not None and len(wedges) == 1:
+        roots = (np.arange(1, 12) - (ends[0] != ends[1]) / 2) * np.pi / turns[0]
+        return roots[roots < HIGHEST]
+
+    def mismatch(a: np.ndarray) -> np.ndarray:
+        transfer = np.eye(2)
+        for turn, k in zip(turns, np.array(strengths) / max(strengths), strict=True):
+            c, s = np.cos(a * turn), np.sin(a * turn)
+            transfer = np.moveaxis(np.array([[c, -s / k], [s * k, c]]), -1, 0) @ transfer
+        if ends is None:
+            return transfer[:, 0, 0] + transfer[:, 1, 1] - 2 * np.cosh(a * growth)
+        return transfer[:, 0 if ends[1] else 1, 1 if ends[0] else 0]
+
+    a = np.concatenate([np.geomspace(1e-6, 0.02, 40), np.arange(0.0213, HIGHEST, 0.004)])
+    f = mismatch(a)
+    crossing = np.flatnonzero(f[:-1] * f[1:] < 0)
+    lo, hi = a[crossing], a[crossing + 1]
+    for _ in range(4):  # sixty-four-fold subdivision, then the last digits by interpolation
+        grid = np.linspace(lo, hi, 65, axis=1)
+        values = mismatch(grid.ravel()).reshape(grid.shape)
+        first = (values[:, 1:] * values[:, :1] <= 0).argmax(1)
+        lo, hi = (grid[np.arange(len(grid)), first + i] for i in (0, 1))
+    # Two roots closer than the grid, or a complex pair near the axis, show as a dip to zero.
+    dip = 1 + np.flatnonzero((f[:-2] * f[1:-1] > 0) & (f[2:] * f[1:-1] > 0))
+    left, here, right = abs(f[dip - 1]), abs(f[dip]), abs(f[dip + 1])
+    deep = (here < left) & (here <= right) & (here < left + right - 2 * here) & (a[dip] > 0.03)
+    vertex = a[dip][deep] + 0.002 * (left - right)[deep] / (left + right - 2 * here)[deep]
+    return np.sort(np.concatenate([(lo + hi) / 2, vertex]))
+
+
+def corner_terms(roots: np.ndarray, jump: bool) -> list[tuple[float, int]]:
+    """(exponent, logs) of the modes at a corner with these exponents.
+
+    An integer exponent resonates with smooth data and gives a logarithm; Robin and curved sides
+    add the exponents one higher; a jump in Dirichlet data adds the angle itself.
+    """
+    terms = {(0.0, 1)} if jump else set()
+    for a in np.concatenate([roots, roots + 1]):
+        whole = abs(a - round(a)) < 1e-6 and a > 0.5
+        terms.add((float(round(a)), 1) if whole else (round(float(a), 12), 0))
+    return sorted(term for term in terms if term[0] < HIGHEST)

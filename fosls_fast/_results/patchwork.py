@@ -1,0 +1,139 @@
+"""The fields that `solve` returns: a patch on each cell of a tree of boxes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._lsq.patch import Patch
+from .._lsq.slabs import Slabs
+from .._problems.geometry import Layout
+from .solution import Piece
+
+CHUNK = 8192  # points a call, so that the streams of modes stay in cache
+
+
+@dataclass(frozen=True, eq=False)
+class Mosaic:
+    """Patches on cells. Cell i is region `regions[i]` inside the box at tree node `leaves[i]`.
+
+    A node is a leaf if its axis is -1. Otherwise points below its cut go to node `children`, and
+    the others to the node after that.
+    """
+
+    layout: Layout
+    axes: np.ndarray  # [nodes]
+    cuts: np.ndarray  # [nodes]
+    children: np.ndarray  # [nodes]
+    leaves: np.ndarray  # [cells]
+    regions: np.ndarray  # [cells]
+    boxes: np.ndarray  # [cells, 2, d]
+    patches: tuple[Patch, ...]
+
+    def pieces(self) -> list[Piece]:
+        return [Piece(*box, int(r)) for box, r in zip(self.boxes, self.regions, strict=True)]
+
+    def locate(self, x: np.ndarray) -> np.ndarray:
+        """The cell of each point of the domain."""
+        node, active = np.zeros(len(x), dtype=np.intp), np.arange(len(x))
+        while len(active := active[self.axes[node[active]] >= 0]):
+            at = node[active]
+            node[active] = self.children[at] + (x[active, self.axes[at]] >= self.cuts[at])
+        present = self.layout.present
+        region = self.layout.region(x) if len(present) > 1 else np.full(len(x), present[0])
+        count = len(self.layout.regions) + 1
+        keys, wanted = self.leaves * count + self.regions, node * count + region
+        order = keys.argsort()
+        cell = order[np.searchsorted(keys, wanted, sorter=order).clip(max=len(keys) - 1)]
+        # A point on a cut may land in a box that holds none of its region: take the nearest.
+        for i in np.flatnonzero(keys[cell] != wanted):
+            gap = np.maximum(self.boxes[:, 0] - x[i], x[i] - self.boxes[:, 1]).max(1)
+            cell[i] = np.where((self.regions == region[i]) | (region[i] < 0), gap, np.inf).argmin()
+        return cell
+
+    def groups(self, x: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Each cell with the indices of its points, at most a chunk at a time."""
+        if len(self.patches) == 1:
+            yield from ((0, chunk) for chunk in torch.arange(len(x)).split(CHUNK) if len(chunk))
+            return
+        cells, order = torch.from_numpy(self.locate(x.numpy())).sort(stable=True)
+        found, counts = cells.unique_consecutive(return_counts=True)
+        for cell, index in zip(found.tolist(), order.split(counts.tolist()), strict=True):
+            yield from ((cell, chunk) for chunk in index.split(CHUNK))
+
+    def jets(self, x: Tensor, weights: Sequence[Tensor], derivatives: bool = False) -> Tensor:
+        """[N, S, 1 + d, k] for k sets of weights on each cell."""
+        d = x.shape[1]
+        result = x.new_empty(len(x), 1 + d * derivatives, 1 + d, weights[0].shape[1])
+        for cell, index in self.groups(x):
+            result[index] = self.patches[cell].jets(x[index], weights[cell], derivatives)
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class Patchwork:
+    """A steady field: u - offset and σ are the patches with these weights, [size, 1] a cell."""
+
+    mosaic: Mosaic
+    weights: tuple[Tensor, ...]
+    offset: float
+
+    def __call__(self, x: Tensor, t: Tensor | None = None) -> Tensor:
+        result = self.mosaic.jets(x, self.weights)[:, 0, :, 0]
+        result[:, 0] += self.offset
+        return result
+
+    def pieces(self, t: float | None = None) -> list[Piece]:
+        return self.mosaic.pieces()
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Part of a transient: k shapes, [size, k] a cell, times amplitudes that vary on slabs."""
+
+    mosaic: Mosaic
+    shapes: tuple[Tensor, ...]
+    slabs: Slabs
+    amplitudes: Tensor  # at the slabs' nodes, [slabs, nodes, k]
+
+    def weights(self, t: Tensor, rate: bool = False) -> list[Tensor]:
+        """The weights [size, len(t)] of each cell at times t, or their time derivatives."""
+        amplitudes = self.slabs.interpolate(self.amplitudes, t, rate).T
+        return [shapes @ amplitudes for shapes in self.shapes]
+
+    def __call__(self, x: Tensor, t: Tensor) -> Tensor:
+        if t.min() == t.max():
+            return self.mosaic.jets(x, self.weights(t[:1]))[:, 0, :, 0]
+        result = x.new_empty(len(x), 1 + x.shape[1])
+        for cell, index in self.mosaic.groups(x):
+            shapes = self.mosaic.patches[cell].jets(x[index], self.shapes[cell], False)[:, 0]
+            amplitudes = self.slabs.interpolate(self.amplitudes, t[index])
+            result[index] = (shapes * amplitudes[:, None]).sum(2)
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """A transient field: window i gives u - offset and σ up to the time `ends[i]`."""
+
+    windows: tuple[Window, ...]
+    ends: Tensor
+    offset: float
+
+    def __call__(self, x: Tensor, t: Tensor | None) -> Tensor:
+        assert t is not None
+        result = x.new_empty(len(x), 1 + x.shape[1])
+        which = torch.bucketize(t.contiguous(), self.ends[:-1])
+        for i in which.unique().tolist():
+            index = (which == i).nonzero()[:, 0]
+            result[index] = self.windows[i](x[index], t[index])
+        result[:, 0] += self.offset
+        return result
+
+    def pieces(self, t: float | None) -> list[Piece]:
+        assert t is not None
+        return self.windows[int((self.ends[:-1] < t).sum())].mosaic.pieces()
