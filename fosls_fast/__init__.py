@@ -9,7 +9,7 @@ from ._physics.given import Ansatz
 from ._problems.conditions import Dirichlet, Neumann, Periodic, Radiation, Robin
 from ._problems.conductivity import FieldAligned
 from ._problems.data import Nonlinear
-from ._problems.geometry import Box, Interval
+from ._problems.geometry import Ball, Box, Disk, Interval, Polygon
 from ._problems.points import Grid
 from ._problems.problems import Diffusion, Heat, Material
 from ._results.solution import NotConverged, Solution
@@ -17,9 +17,11 @@ from ._results.solution import NotConverged, Solution
 __all__ = [
     "MLP",
     "Ansatz",
+    "Ball",
     "Box",
     "Diffusion",
     "Dirichlet",
+    "Disk",
     "EigenframeLoss",
     "FieldAligned",
     "FoslsLoss",
@@ -34,6 +36,7 @@ __all__ = [
     "Nonlinear",
     "NotConverged",
     "Periodic",
+    "Polygon",
     "Radiation",
     "Robin",
     "Sine",

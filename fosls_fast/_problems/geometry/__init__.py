@@ -1,7 +1,24 @@
-"""Domains, their division into regions, sampling and quadrature. NumPy float64 throughout."""
+"""Domains, their division into regions, sampling and quadrature. NumPy float64 throughout.
 
-from .domains import Box, Domain, Interval
+A `Domain` is a tree of `shapes`. A `scene` of such trees says which region holds a point. A
+`partition` (`line`, `plane` or `space`) finds the surfaces between regions and integrates over
+what they enclose, and `Layout` puts one interface on all three.
+"""
+
+from .domains import Ball, Box, Disk, Domain, Interval, Polygon
 from .layout import Layout
-from .records import Facet, Sector, Vertex
+from .records import OUTSIDE, Facet, Sector, Vertex
 
-__all__ = ["Box", "Domain", "Facet", "Interval", "Layout", "Sector", "Vertex"]
+__all__ = [
+    "OUTSIDE",
+    "Ball",
+    "Box",
+    "Disk",
+    "Domain",
+    "Facet",
+    "Interval",
+    "Layout",
+    "Polygon",
+    "Sector",
+    "Vertex",
+]

@@ -1,119 +1,187 @@
-"""A domain cut into regions."""
+"""A domain cut into regions: the geometry that the solver and the losses see."""
 
+import operator
+import reprlib
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .domains import Domain
-from .records import OUTSIDE, Array, Facet, Indices, Sector, Vertex
-from .rules import sobol, tensor_rule
+from .arrays import as_points, cluster
+from .domains import Box, Domain, partition_of
+from .plane import Plane
+from .records import OUTSIDE, Array, Facet, Indices, Vertex
+from .rules import Rule, groups, join, pick, sobol, tensor_rule
+
+_SPARSE = 0.1  # a domain that fills less of its bounding box is sampled without rejection
 
 
 class Layout:
-    """The domain cut into regions: 0 is the background and i + 1 is regions[i]."""
+    """The domain cut into regions: 0 is the background and i + 1 is `regions[i]`.
+
+    Regions are clipped to the domain, and later ones win. A *cell* is one region's part of an
+    axis-aligned box lo, hi. A rule of order n is about as good as n Gauss points along each axis.
+    """
 
     def __init__(self, domain: Domain, regions: Sequence[Domain] = ()) -> None:
-        if regions:
-            raise NotImplementedError("regions")
-        self.domain, self.regions, self.present = domain, tuple(regions), (0,)
-        self._lo, self._hi = domain.bounds
-        self._d = domain.dimension
-        self.volume = float(np.prod(self._hi - self._lo))
-        self.spheres: list[tuple[Array, float]] = []
-        self.vertices: list[Vertex] = []
-        if self._d == 2:
-            rays = [("ymin", "xmin"), ("xmax", "ymin"), ("ymax", "xmax"), ("xmin", "ymax")]
-            for k, (p, sides) in enumerate(zip(self._corners(), rays, strict=True)):
-                self.vertices.append(
-                    Vertex(p, [Sector(k * np.pi / 2, (k + 1) * np.pi / 2, 0, *sides)])
-                )
+        self.domain, self.regions = domain, tuple(regions)
+        for k, part in enumerate((domain, *self.regions)):
+            name = f"region {k - 1}" if k else "domain"
+            if not isinstance(part, Domain):
+                raise TypeError(f"{name} must be a domain such as ff.Box, got {reprlib.repr(part)}")
+            if part.dimension != domain.dimension:
+                raise ValueError(f"{name} must be {domain.dimension}-D like the domain, got {part}")
+        self._parts = partition_of(domain, self.regions) if self.regions else domain.partition
 
-    def _corners(self) -> Array:
-        return np.where([[0, 0], [1, 0], [1, 1], [0, 1]], self._hi, self._lo)
+    @cached_property
+    def present(self) -> tuple[int, ...]:
+        """The regions that have volume."""
+        return tuple(self.regions_in(*self.domain.bounds)) if self.regions else (0,)
+
+    @cached_property
+    def volume(self) -> float:
+        """The length, area or volume of the domain."""
+        lo, hi = self.domain.bounds
+        return (
+            float(np.prod(hi - lo))
+            if isinstance(self.domain, Box)
+            else self.domain.partition.volume
+        )
+
+    @property
+    def vertices(self) -> list[Vertex]:
+        """In 2-D, every point where pieces of boundary or interface meet. Cusps are no sectors."""
+        return self._parts.vertices if isinstance(self._parts, Plane) else []
+
+    @cached_property
+    def spheres(self) -> list[tuple[Array, float]]:
+        """The centre and radius of each circle or sphere that bounds a region."""
+        spheres = self._parts.spheres()
+        rows = np.array([(*c, r) for c, r in spheres]).reshape(-1, self.domain.dimension + 1)
+        return [spheres[k] for k in np.sort(cluster(rows, self._parts.tol)[0])]
+
+    def planes(self, axis: int) -> Array:
+        """The sorted coordinates along an axis of vertices and of flat faces normal to it."""
+        return self._parts.planes(axis)
+
+    def outline(self) -> list[tuple[Array, str | None, int, int]]:
+        """For pictures in 2-D: polylines [n, 2], each with its side, left and right region."""
+        return self._parts.outline() if isinstance(self._parts, Plane) else []
 
     def region(self, x: ArrayLike) -> Indices:
-        return np.where(self.domain.contains(x), 0, OUTSIDE)
-
-    def sample(self, n: int, seed: int = 0) -> Array:
-        return self._lo + sobol(n, self._d, seed) * (self._hi - self._lo)
-
-    def sample_boundary(self, n: int, seed: int = 0) -> list[Facet]:
-        measure = np.repeat(self.volume / (self._hi - self._lo), 2)
-        if n < len(measure):
-            raise ValueError(f"need at least {len(measure)} boundary points, got {n}")
-        share = np.round(np.cumsum(measure) / measure.sum() * (n - len(measure)))
-        facets = []
-        for k, m in enumerate(1 + np.diff(share, prepend=0).astype(int)):
-            x = self._lo + np.insert(sobol(m, self._d - 1, seed + k), k // 2, 0, 1) * (
-                self._hi - self._lo
-            )
-            x[:, k // 2] = self.domain.bounds[k % 2][k // 2]
-            facets.append(
-                Facet(
-                    x, np.full(m, measure[k] / m), self._normal(k, m), self.domain.sides[k], OUTSIDE
-                )
-            )
-        return facets
-
-    def _normal(self, face: int, n: int) -> Array:
-        normal = np.zeros((n, self._d))
-        normal[:, face // 2] = 2 * (face % 2) - 1
-        return normal
+        """The region at each point; OUTSIDE beyond rounding of the domain."""
+        return self._parts.region(as_points(x, self.domain.dimension))
 
     def locate_boundary(self, x: ArrayLike) -> tuple[Indices, Array]:
-        walls = np.stack(self.domain.bounds, 1)
-        gap = abs(np.asarray(x)[:, :, None] - walls) / abs(walls).max(1, keepdims=True)
-        gap = gap.reshape(len(gap), 2 * self._d)
-        side = np.where((gap.min(1) < 2e-7) & self.domain.contains(x), gap.argmin(1), -1)
-        normals = np.concatenate([self._normal(k, 1) for k in range(2 * self._d)])
-        return side, normals[side] * (side >= 0)[:, None]
+        """Each point's index into `domain.sides` (-1 off the boundary) and outward normal."""
+        parts = self.domain.partition
+        surface, normal, _ = parts.locate(as_points(x, self.domain.dimension))
+        index: dict[str | None, int] = {side: k for k, side in enumerate(self.domain.sides)}
+        return np.array([*(index.get(name, -1) for name in parts.names), -1])[surface], normal
 
-    def regions_in(self, lo: Array, hi: Array) -> list[int]:
-        return [0] if (np.maximum(lo, self._lo) < np.minimum(hi, self._hi)).all() else []
+    def sample(self, n: int, seed: int = 0) -> Array:
+        """Exactly n scrambled Sobol points inside the domain, [n, d]."""
+        if operator.index(n) < 0:
+            raise ValueError(f"the number of points cannot be negative, got {n}")
+        (lo, hi), d = self.domain.bounds, self.domain.dimension
+        if n == 0:
+            return np.empty((0, d))
+        fill = self.volume / np.prod(hi - lo)
+        if fill < _SPARSE:
+            return self.domain.partition.scatter(next(sobol(n, d, seed)))
+        blocks, kept = sobol(min(n if fill == 1 else 2 * n + 64, 2**20), d, seed), []
+        while n > 0:
+            x = lo + next(blocks) * (hi - lo)
+            kept.append((x if fill == 1 else x[self.domain.partition.scene.label(x) == 0])[:n])
+            n -= len(kept[-1])
+        return np.concatenate(kept)
 
-    def quadrature(self, lo: Array, hi: Array, region: int, n: int) -> tuple[Array, Array]:
-        return tensor_rule(np.maximum(lo, self._lo), np.minimum(hi, self._hi), (n,) * self._d)
+    def sample_boundary(self, n: int, seed: int = 0) -> list[Facet]:
+        """Exactly n Sobol points on the boundary, shared by measure: a facet for each side."""
+        sides, d = self.domain.sides, self.domain.dimension
+        if operator.index(n) < len(sides):
+            raise ValueError(
+                f"the domain has {len(sides)} sides and needs a boundary point on each, got {n}"
+            )
+        walls = defaultdict(list)
+        for wall in self.domain.partition.walls():
+            walls[wall.side].append(wall)
+        measures = np.array([sum(wall.measure for wall in walls[side]) for side in sides])
+        running = np.round(np.cumsum(measures) / measures.sum() * (n - len(sides))).astype(int)
+        facets = []
+        for k, m in enumerate((1 + np.diff(running, prepend=0)).tolist()):
+            own, u = walls[sides[k]], next(sobol(m, max(d - 1, 1), seed + 7919 * (k + 1)))
+            chosen, u[:, 0] = pick(np.array([wall.measure for wall in own]), u[:, 0])
+            x, normal = np.empty((2, m, d))
+            for j, i in groups(chosen):
+                x[i], normal[i] = own[j].place(u[i])
+            facets.append(Facet(x, np.full(m, measures[k] / m), normal, sides[k], OUTSIDE))
+        return facets
 
-    def _face(self, lo: Array, hi: Array, face: int, n: int, side: str | None) -> Facet:
-        a, b = np.array(lo, dtype=float), np.array(hi, dtype=float)
-        a[face // 2] = b[face // 2] = (lo, hi)[face % 2][face // 2]
-        x, w = tensor_rule(a, b, (n,) * self._d, face // 2)
-        return Facet(x, w, self._normal(face, len(w)), side, 0 if side is None else OUTSIDE)
+    def regions_in(self, lo: ArrayLike, hi: ArrayLike) -> list[int]:
+        """The regions with volume in a box, slivers of rounding aside."""
+        box = _box(lo, hi)
+        if (filling := self._parts.filling(*box)) is None:
+            return list(self._parts.regions_in(*box))
+        return [] if filling == OUTSIDE else [filling]
+
+    def quadrature(self, lo: ArrayLike, hi: ArrayLike, region: int, n: int) -> Rule:
+        """Points [N, d] inside a cell and positive weights [N]; fit for collocation too."""
+        box = _box(lo, hi)
+        if (filling := self._parts.filling(*box)) is None:
+            return self._parts.quadrature(*box, region, n)
+        return tensor_rule(*box, n) if filling == region else join([], self.domain.dimension)
 
     def surface(
-        self, lo: Array, hi: Array, region: int, n: int, graded: bool = False
+        self, lo: ArrayLike, hi: ArrayLike, region: int, n: int, graded: bool = False
     ) -> list[Facet]:
-        tol = 1e-13 * np.maximum(abs(self._lo), abs(self._hi))
-        return [
-            self._face(lo, hi, k, n, side)
-            for k, side in enumerate(self.domain.sides)
-            if abs((lo, hi)[k % 2][k // 2] - self.domain.bounds[k % 2][k // 2]) <= tol[k // 2]
-        ]
+        """A cell's share of its region's true boundary, a facet for each smooth piece.
+
+        `graded` crowds the points towards the ends of each piece, for singular integrands.
+        """
+        return self._parts.facets(*_box(lo, hi), region, n, graded, None)
 
     def contact(
         self,
-        lo_a: Array,
-        hi_a: Array,
+        lo_a: ArrayLike,
+        hi_a: ArrayLike,
         region_a: int,
-        lo_b: Array,
-        hi_b: Array,
+        lo_b: ArrayLike,
+        hi_b: ArrayLike,
         region_b: int,
         n: int,
     ) -> Facet | None:
-        lo, hi = np.maximum(lo_a, lo_b), np.minimum(hi_a, hi_b)
-        flat = np.flatnonzero(lo >= hi)
-        if len(flat) != 1 or (lo > hi).any():
+        """All the surface that two cells share, with the normal out of a; None if there is none."""
+        (lo_a, hi_a), (lo_b, hi_b) = _box(lo_a, hi_a), _box(lo_b, hi_b)
+        lo, hi, tol = np.maximum(lo_a, lo_b), np.minimum(hi_a, hi_b), self._parts.tol
+        sizes = (hi - lo).tolist()
+        flat = [axis for axis, size in enumerate(sizes) if size <= tol]
+        if len(flat) > 1 or min(sizes) < -tol:
             return None
-        axis = int(flat[0])
-        return self._face(lo, hi, 2 * axis + int(lo_a[axis] < lo_b[axis]), n, None)
+        if not flat:
+            facets = self._parts.facets(lo, hi, region_a, n, False, region_b)
+            if not facets:
+                return None
+            x, w, normal = (
+                np.concatenate([getattr(f, key) for f in facets]) for key in ("x", "w", "normal")
+            )
+            return Facet(x, w, normal, None, region_b)
 
-    def planes(self, axis: int) -> Array:
-        return np.array([self._lo[axis], self._hi[axis]])
+        axis = flat[0]
+        hi[axis], upwards = lo[axis], lo_a[axis] < lo_b[axis]
+        if (filling := self._parts.filling(lo, hi)) is None:
+            below, above = (region_a, region_b) if upwards else (region_b, region_a)
+            x, w = self._parts.passage(lo, hi, axis, below, above, n)
+        elif filling == region_a == region_b:
+            x, w = tensor_rule(lo, hi, n)
+        else:
+            return None
+        normal = np.zeros(x.shape)
+        normal[:, axis] = 1 if upwards else -1
+        return Facet(x, w, normal, None, region_b) if len(w) else None
 
-    def outline(self) -> list[tuple[Array, str | None, int, int]]:
-        p = self._corners()
-        return [
-            (p[[k, (k + 1) % 4]], side, 0, OUTSIDE)
-            for k, side in enumerate(["ymin", "xmax", "ymax", "xmin"])
-        ]
+
+def _box(lo: ArrayLike, hi: ArrayLike) -> tuple[Array, Array]:
+    return np.asarray(lo, dtype=float), np.asarray(hi, dtype=float)

@@ -1,5 +1,6 @@
 """The plain records that a `Layout` hands to the solver."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,3 +40,11 @@ class Vertex(NamedTuple):
 
     point: Array
     sectors: list[Sector]
+
+
+class Wall(NamedTuple):
+    """A smooth piece of the domain's boundary, ready for sampling."""
+
+    side: str
+    measure: float
+    place: Callable[[Array], tuple[Array, Array]]  # uniform numbers -> points, outward normals

@@ -1,0 +1,149 @@
+"""Regions of the plane."""
+
+import math
+from functools import cached_property, partial
+
+import numpy as np
+
+from . import trapezoids
+from .arrangement import Piece, arrange, vertices
+from .arrays import distinct, probes, subdivide
+from .edges import Arc, Edge, bounding_boxes, clip, coordinate, to_complex, to_xy
+from .partition import Partition, per_box
+from .records import OUTSIDE, Array, Facet, Indices, Vertex, Wall
+from .rules import Rule, circle_rule, gauss, graded_rule, join, surface_count, tensor_rule
+from .scene import Scene
+
+
+class Plane(Partition):
+    """The surfaces are the pieces of the scene's arrangement."""
+
+    def __init__(self, scene: Scene) -> None:
+        self.pieces, self._nodes = arrange(scene)
+        edges = [piece.edge for piece in self.pieces]
+        lo, hi = bounding_boxes(edges) if edges else np.empty((2, 0, 2))
+        super().__init__(scene, lo, hi, [piece.side for piece in self.pieces])
+
+    @cached_property
+    def vertices(self) -> list[Vertex]:
+        """Where pieces meet."""
+        return vertices(self.pieces, self._nodes, self.tol)
+
+    @per_box
+    def _clipped(self, lo: Array, hi: Array) -> list[tuple[Piece, Edge]]:
+        """The parts of pieces in a closed box."""
+        found = []
+        for k in self.near(lo, hi, self.tol).tolist():
+            piece = self.pieces[k]
+            parts = clip(piece.edge, lo.tolist(), hi.tolist(), self.tol)
+            if piece.start < 0 and len(parts) > 1:
+                first, last = parts[0], parts[-1]
+                if abs(last.at(1) - first.at(0)) <= self.tol:  # a circle's seam is no end
+                    parts = [*parts[1:-1], last.part(0, 1 + first.turn / last.turn)]
+            found += [(piece, part) for part in parts]
+        return found
+
+    @per_box
+    def _trapezoids(self, lo: Array, hi: Array) -> dict[int, list[trapezoids.Trapezoid]]:
+        graphs = [
+            graph
+            for _, edge in self._clipped(lo, hi)
+            if not (edge.lies_in(1, lo[1], self.tol) or edge.lies_in(1, hi[1], self.tol))
+            for graph in edge.graphs()
+        ]
+        return trapezoids.sweep(lo.tolist(), hi.tolist(), graphs, [], self.scene.label, self.tol)
+
+    def regions_in(self, lo: Array, hi: Array) -> list[int]:
+        return sorted(self._trapezoids(lo, hi).keys() - {OUTSIDE})
+
+    def quadrature(self, lo: Array, hi: Array, region: int, n: int) -> Rule:
+        return trapezoids.integrate(self._trapezoids(lo, hi).get(region, []), n)
+
+    def facets(
+        self, lo: Array, hi: Array, region: int, n: int, graded: bool, only: int | None
+    ) -> list[Facet]:
+        found = []
+        for piece, edge in self._clipped(lo, hi):
+            if region not in (piece.left, piece.right):
+                continue
+            outwards, neighbour = (-1j, piece.right) if region == piece.left else (1j, piece.left)
+            if only in (None, neighbour) and all(
+                self.claims(
+                    lo[axis],
+                    hi[axis],
+                    c,
+                    coordinate(outwards * edge.tangent(0), axis),
+                    only is None,
+                )
+                for axis in (0, 1)
+                for c in (lo[axis], hi[axis])
+                if piece.edge.lies_in(axis, c, self.tol)
+            ):
+                t, w = self._edge_rule(edge, piece.start < 0, hi - lo, n, graded)
+                # A short part of a segment knows its direction less well than the whole.
+                normal = to_xy(outwards * (edge if edge.turn else piece.edge).tangent(t))
+                found.append(
+                    Facet(to_xy(edge.at(t)), w * edge.length, normal, piece.side, neighbour)
+                )
+        return found
+
+    def _edge_rule(self, edge: Edge, seamless: bool, size: Array, n: int, graded: bool) -> Rule:
+        if seamless and edge.turn == math.tau:
+            return circle_rule(4 * n if graded else n)
+        fraction = (np.ptp(to_xy(edge.extremes()), axis=0) / size).max()
+        m = surface_count(n, fraction, edge.turn)
+        return graded_rule(m, self.tol / edge.length) if graded else gauss(m)
+
+    def passage(self, lo: Array, hi: Array, axis: int, below: int, above: int, n: int) -> Rule:
+        along, c, cuts = 1 - axis, float(lo[axis]), []
+        for k in self.through(lo, hi).tolist():
+            edge = self.pieces[k].edge
+            times = [0.0, 1.0, *edge.crossings(axis, c, self.tol)]
+            cuts += [coordinate(edge.at(t), along) for t in times]
+        breaks = subdivide(lo[along], hi[along], cuts, self.tol)
+        x = np.insert(probes(breaks)[:, None], axis, c, 1)
+        step = self.tol * np.eye(2)[axis]
+        behind, ahead = self.scene.label(np.concatenate([x - step, x + step])).reshape(2, -1)
+        changes = np.diff((behind == below) & (ahead == above), prepend=False, append=False)
+        ends = np.insert(breaks[changes].reshape(-1, 2, 1), axis, c, 2)
+        size = (hi - lo)[along]
+        return join(
+            (tensor_rule(a, b, surface_count(n, (b - a)[along] / size)) for a, b in ends), 2
+        )
+
+    def project(self, k: int, x: Array) -> tuple[Array, Array, Indices]:
+        piece = self.pieces[k]
+        nearest, normal = _on_wall(piece, piece.edge.nearest(to_complex(x)))
+        return nearest, normal, np.full(len(x), max(piece.left, piece.right))
+
+    def walls(self) -> list[Wall]:
+        return [Wall(p.side, p.edge.length, partial(_on_wall, p)) for p in self.pieces if p.side]
+
+    def scatter(self, u: Array) -> Array:
+        return trapezoids.scatter(self._trapezoids(*self.bounds())[0], u)
+
+    def planes(self, axis: int) -> Array:
+        ends = [node for piece in self.pieces for node in (piece.start, piece.stop) if node >= 0]
+        return distinct(self._nodes[ends, axis], self.tol)
+
+    def spheres(self) -> list[tuple[Array, float]]:
+        arcs = [piece.edge for piece in self.pieces if isinstance(piece.edge, Arc)]
+        return [(to_xy(arc.center)[0], arc.radius) for arc in arcs]
+
+    def outline(self) -> list[tuple[Array, str | None, int, int]]:
+        """Each piece as a polyline, with its side's name and the regions to its left and right."""
+        return [
+            (
+                to_xy(p.edge.at(np.linspace(0, 1, 2 + int(40 * p.edge.turn)))),
+                p.side,
+                p.left,
+                p.right,
+            )
+            for p in self.pieces
+        ]
+
+
+def _on_wall(piece: Piece, t: Array) -> tuple[Array, Array]:
+    """Points along a piece of the domain's boundary, and the outward normals."""
+    outwards = -1j if piece.right == OUTSIDE else 1j
+    return to_xy(piece.edge.at(t)), to_xy(outwards * piece.edge.tangent(t))
