@@ -106,7 +106,7 @@ def library_trial(problem: Problem, units: Units, fluxes: int) -> Trial:
     rod = problem.dimension == 1
     quenched = [] if rod else quenched_sides(problem, units)
     initial = None if quenched else _initial(problem, units)
-    ends = walls(problem, initial, slopes=not fluxes) if rod else ()
+    ends = walls(problem, initial, units.spread, slopes=not fluxes) if rod else ()
     built = [wall for wall in ends if wall.data is not None]
     inputs = Inputs.of(problem, units, [w.side for w in built if not w.dirichlet], quenched)
     meets += [wall.side for wall in built] + ["initial"] * (initial is not None)

@@ -12,11 +12,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._kernels import Jet
 from .._lsq.derivatives import slope
 from .._problems.conditions import Dirichlet, Neumann, Periodic
 from .._problems.conductivity import eigenpairs, is_nonlinear
 from .._problems.data import At, evaluate
 from .._problems.problems import Heat
+from .classical import heat
 from .residuals import capacity, misfit
 from .series import Series
 
@@ -36,6 +38,8 @@ class Wall:
     dirichlet: bool
     data: Series | None  # that value or slope in time, or None if it is left to a penalty
     conflict: float  # by how much the initial state falls short of it
+    drift: float  # the same for the rate at which a Dirichlet value starts to change
+    patience: float  # the time over which that rate holds
     conductivity: float
     diffusivity: float
 
@@ -46,10 +50,13 @@ class Wall:
         eta = inward * (x - self.x) / width
         bell, step = torch.exp(-(eta**2)) / math.sqrt(math.pi), torch.erfc(eta)
         # Fade it out as it nears the far end, before it grows into something to be cancelled.
-        size = self.conflict * torch.exp(-((width / length) ** 4))
-        if self.dirichlet:
-            return size * step, -2 * inward * size * bell / width
-        return -inward * size * width * (bell - eta * step), size * step
+        fade = torch.exp(-((width / length) ** 4))
+        size, ramp = self.conflict * fade, bell - eta * step  # ramp is ierfc
+        if not self.dirichlet:
+            return -inward * size * width * ramp, size * step
+        rise = self.drift * t * fade * torch.exp(-((t / self.patience) ** 2))
+        value = size * step + rise * (step - 2 * eta * ramp)
+        return value, -inward * (2 * size * bell + 4 * rise * ramp) / width
 
     def shape(self, x: Tensor, other: Wall) -> Tensor:
         """A function with a unit value or slope here, which adds nothing to what `other` fixes."""
@@ -60,17 +67,17 @@ class Wall:
         return (self.x - self.far) * (y if pinned else y**2 / 2)
 
 
-def walls(problem: Heat, initial: Series | None, slopes: bool) -> tuple[Wall, ...]:
+def walls(problem: Heat, initial: Series | None, spread: float, slopes: bool) -> tuple[Wall, ...]:
     """The ends of a rod. Neumann data are built in only if `slopes`."""
     (a,), (b,) = (bound.tolist() for bound in problem.domain.bounds)
     if isinstance(problem.boundary["xmin"], Periodic):
         return ()
     ends = (("xmin", a, b), ("xmax", b, a))
-    return tuple(_wall(problem, initial, slopes, *end) for end in ends)
+    return tuple(_wall(problem, initial, spread, slopes, *end) for end in ends)
 
 
 def _wall(
-    problem: Heat, initial: Series | None, slopes: bool, side: str, end: float, far: float
+    problem: Heat, initial: Series | None, spread: float, slopes: bool, side: str, end: float, far: float
 ) -> Wall:
     condition, medium = problem.boundary[side], problem.media[0]
     x, outward = torch.tensor([[end]], dtype=torch.float64), math.copysign(1, end - far)
@@ -99,5 +106,11 @@ def _wall(
         )
     if data and not dirichlet and is_nonlinear(medium.conductivity) and data.coefficients.any():
         data = None  # the slope that carries a given inflow depends on u
-    diffusivity = conductivity / capacity(medium, x).item()
-    return Wall(side, end, far, dirichlet, data, conflict, conductivity, diffusivity)
+    drift, c = 0.0, capacity(medium, x).item()
+    if dirichlet and data and initial and abs(conflict) < 1e-4 * spread:
+        first = torch.stack([f_x, data.derivative(0)(x.new_zeros(1, 1))], 1)
+        f_xx = initial.derivative(0).derivative(0)(x)
+        drift = heat(problem, at, Jet(f[:, None], first[:, None], f_xx[:, None, None])).item() / c
+    patience = min(spread / abs(drift), problem.duration) if drift else problem.duration
+    sizes = conflict, drift, patience, conductivity, conductivity / c
+    return Wall(side, end, far, dirichlet, data, *sizes)
