@@ -1,8 +1,11 @@
 """Neural least-squares solvers for diffusion and heat conduction."""
 
+from ._front.losses.custom import Residual, ResidualLoss
 from ._front.losses.eigenframe import EigenframeLoss
 from ._front.losses.fosls import FoslsLoss
 from ._front.losses.heat import HeatLoss
+from ._front.pretrain import pretrain
+from ._front.sampling import sample, sample_boundary
 from ._front.train import History, train
 from ._kernels import MLP, Jet, Sine, backend_info, jet
 from ._physics.given import Ansatz
@@ -38,10 +41,15 @@ __all__ = [
     "Periodic",
     "Polygon",
     "Radiation",
+    "Residual",
+    "ResidualLoss",
     "Robin",
     "Sine",
     "Solution",
     "backend_info",
     "jet",
+    "pretrain",
+    "sample",
+    "sample_boundary",
     "train",
 ]

@@ -59,12 +59,12 @@ class EigenframeLoss(ProblemLoss):
         self._as_written()
         self._begin(points, boundary_points)
 
-    def _interior(self, points: Tensor) -> Term:
+    def _interior(self, points: Tensor) -> list[Term]:
         def residual(at: At, jet: Jet, block: slice) -> Tensor:
             zeta = evaluate(self.zeta, "zeta", at)
             return zeta[:, None] * classical.eigenframe(self.problem, at, jet)
 
-        return self._term(("balance", "tau", "phi"), points, residual, self._linear_inside)
+        return [self._term(("balance", "tau", "phi"), points, residual, self._linear_inside)]
 
     def _flux(self, at: At, jet: Jet) -> Tensor:
         return classical.eigenframe_flux(self.problem.media[0].conductivity, at, jet.value)

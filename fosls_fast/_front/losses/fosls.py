@@ -52,14 +52,14 @@ class FoslsLoss(ProblemLoss):
         self.outputs = 1 + problem.dimension
         self._begin(points, boundary_points)
 
-    def _interior(self, points: Tensor) -> Term:
+    def _interior(self, points: Tensor) -> list[Term]:
         medium, units = self.problem.media[0], self.units
 
         def residual(at: At, jet: Jet, block: slice) -> Tensor:
             return residuals.interior(medium, at, jet, units.reach(at.t), units.conductivity)
 
         names = ("balance", *["constitutive"] * self.problem.dimension)
-        return self._term(names, points, residual, self._linear_inside)
+        return [self._term(names, points, residual, self._linear_inside)]
 
     def _flux(self, at: At, jet: Jet) -> Tensor:
         return jet.value[:, 1:]

@@ -75,7 +75,7 @@ class HeatLoss(ProblemLoss):
             self.trial = library_trial(problem, self.units, fluxes=0)
         self._begin(points, boundary_points)
 
-    def _interior(self, points: Tensor) -> Term:
+    def _interior(self, points: Tensor) -> list[Term]:
         problem, units = self.problem, self.units
 
         def residual(at: At, jet: Jet, block: slice) -> Tensor:
@@ -83,10 +83,7 @@ class HeatLoss(ProblemLoss):
             return size * classical.heat(problem, at, jet)
 
         pairs = classical.space_pairs(problem.dimension)
-        return self._term(("pde",), points, residual, self._linear_inside, pairs)
-
-    def _flux(self, at: At, jet: Jet) -> Tensor:
-        return classical.gradient_flux(self.problem.media[0].conductivity, at, jet)
+        return [self._term(("pde",), points, residual, self._linear_inside, pairs)]
 
 
 def _penalties(weights: Any) -> dict[str, float]:

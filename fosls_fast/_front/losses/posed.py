@@ -14,6 +14,7 @@ from ..._lsq.derivatives import Pairs
 from ..._lsq.objective import Function, Term
 from ..._physics import residuals
 from ..._physics.ansatz import Trial
+from ..._physics.classical import gradient_flux
 from ..._physics.inputs import is_box
 from ..._physics.scales import Scales
 from ..._physics.solvability import require_balance
@@ -69,11 +70,12 @@ class ProblemLoss(Loss):
         """The conductivity, if the flux cannot be had from the network alone."""
         return self.problem.media[0].conductivity
 
-    def _interior(self, points: Tensor) -> Term:
+    def _interior(self, points: Tensor) -> list[Term]:
         raise NotImplementedError
 
     def _flux(self, at: At, jet: Jet) -> Tensor:
-        raise NotImplementedError
+        """σ, from the fields' jet."""
+        return gradient_flux(self.problem.media[0].conductivity, at, jet)
 
     @property
     def _undetermined(self) -> bool:
@@ -124,7 +126,7 @@ class ProblemLoss(Loss):
             )
         used = [sides[name].points for name in penalised]
         total = sum(map(len, used))
-        terms = [self._interior(self.points)]
+        terms = self._interior(self.points)
         for name, points in zip(penalised, used, strict=True):
             # Scaled, a short side counts as much as a long one: it may be all that holds u.
             share = 1 / len(used) if self.scaled else len(points) / total

@@ -1,0 +1,153 @@
+"""Networks for the G and D of an ansatz, trained to a threshold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._kernels import MLP, Jet
+from .._lsq.objective import Term
+from .._physics.ansatz import Form, Trial
+from .._physics.given import Ansatz
+from .._physics.inputs import is_box
+from .._physics.units import Units
+from .._problems.conditions import Dirichlet, Neumann
+from .._problems.data import At, number, whole
+from .._problems.problems import Heat
+from .._results.solution import NotConverged
+from .losses.posed import ProblemLoss
+from .train import train
+
+GAUSS_NEWTON = 3000  # parameters; a larger network is fitted sooner by L-BFGS
+
+
+def pretrain(
+    problem: Heat,
+    hidden: Sequence[int] = (16, 16),
+    threshold: float = 1e-6,
+    *,
+    activation: str = "tanh",
+    points: int = 1024,
+    iterations: int = 2000,
+    seed: int = 0,
+) -> Ansatz:
+    """Networks G and D, from raw float64 points [N, d + 1], for `HeatLoss(ansatz=...)`.
+
+    G is trained on the initial and boundary conditions. D is trained to vanish at t = 0 and on
+    Dirichlet sides, to be flat across the others, and to be positive elsewhere. Each stops when
+    its mean square misfit, relative to its size, reaches `threshold`; u is then good to about
+    √threshold at best. Raises `NotConverged` if `iterations` do not get there.
+    """
+    threshold = number(threshold, "threshold", positive=True)
+    iterations = whole(iterations, "iterations", 1)
+    if not isinstance(hidden, Sequence):
+        raise TypeError(f"hidden must be a list of widths such as [16, 16], got {hidden!r}")
+    if activation == "relu":
+        raise ValueError("activation is 'relu', which has no second derivative; use 'tanh'")
+    g = _Conditions(problem, points, seed)
+    held = [side for side, c in problem.boundary.items() if isinstance(c, Dirichlet)]
+    if problem.periodic or (held and not is_box(problem)):
+        raise ValueError(
+            "pretrain cannot shape D for Periodic sides, or for Dirichlet sides that are not a "
+            "box's; use HeatLoss without an ansatz"
+        )
+
+    def bubble(at: At) -> Tensor:
+        assert at.t is not None
+        d = -torch.expm1(-at.t / g.units.pace)
+        for side in held:
+            axis = "xyz".index(side[0])
+            far, near = (b[axis] for b in problem.domain.bounds[:: 1 if "max" in side else -1])
+            d = d * (1 - ((at.x[:, axis] - far) / (near - far)) ** 2)
+        return d
+
+    sides = {side: Dirichlet(0) if side in held else Neumann(0) for side in problem.boundary}
+    still = Heat(
+        problem.domain, g.units.conductivity, boundary=sides, initial=0, duration=problem.duration
+    )
+    d = _Conditions(still, points, seed, replace(g.units, offset=0.0, spread=1.0), bubble)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(g.seed)
+        nets = [MLP([g.inputs, *hidden, 1], activation).double() for _ in range(2)]
+    for name, net, loss in zip("GD", nets, (g, d), strict=True):
+        reached = _fit(net, loss, threshold, iterations)
+        if not reached <= threshold:
+            raise NotConverged(
+                f"{name} reached {reached:.1e} in {iterations} iterations, short of the threshold "
+                f"{threshold:.1e}; raise threshold, iterations or hidden. Where initial and "
+                "boundary data conflict no smooth G exists, and HeatLoss's own ansatz is better"
+            )
+        loss.absorb(net)
+    return Ansatz(*nets)
+
+
+class _Conditions(ProblemLoss):
+    """The initial and boundary conditions alone, and the misfit to a `target` if there is one."""
+
+    outputs = 1
+
+    def __init__(
+        self,
+        problem: Heat,
+        points: Any,
+        seed: int,
+        units: Units | None = None,
+        target: Callable[[At], Tensor] | None = None,
+    ) -> None:
+        super().__init__(problem, (Heat,), seed, "auto", True)
+        mean = math.sqrt(self._scales.weakest * self._scales.strongest)
+        self.units, self._target = units or Units.of(problem, self._scales, mean), target
+        self.trial = Trial(form=Form(self.units))
+        lo, hi = (torch.from_numpy(bound) for bound in problem.domain.bounds)
+        self._radius = nn.functional.pad(hi - lo, (0, 1), value=problem.duration) / 2
+        self._centre = nn.functional.pad(lo, (0, 1)) + self._radius
+        self._begin(points, points)
+
+    @torch.no_grad()
+    def absorb(self, net: nn.Sequential) -> None:
+        """Fold the scaling of inputs and output into `net`, which then works in user units."""
+        layers = self.layers(net)
+        first, last = layers.tensors[:2], layers.tensors[-2:]
+        first[0].div_(self._radius)
+        first[1].sub_(first[0] @ self._centre)
+        last[0].mul_(self.units.spread)
+        last[1].mul_(self.units.spread).add_(self.units.offset)
+
+    def _feed(self, points: Tensor) -> Tensor:
+        return (points - self._centre) / self._radius
+
+    def _interior(self, points: Tensor) -> list[Term]:
+        if (target := self._target) is None:
+            return []
+
+        def residual(at: At, jet: Jet, block: slice) -> Tensor:
+            return jet.value[:, 0] - target(at)
+
+        return [self._term(("shape",), points, residual, linear=True)]
+
+
+def _fit(net: nn.Module, loss: _Conditions, threshold: float, iterations: int) -> float:
+    if sum(p.numel() for p in net.parameters()) <= GAUSS_NEWTON:
+        return train(net, loss, iterations, tol=threshold, progress=False).losses[-1]
+    stride = 20
+    optimiser = torch.optim.LBFGS(
+        net.parameters(), 1, stride, None, 0, 0, history_size=50, line_search_fn="strong_wolfe"
+    )
+
+    def closure() -> Tensor:
+        optimiser.zero_grad()
+        value = loss(net) / threshold  # L-BFGS skips updates that are small in absolute terms
+        value.backward()
+        return value
+
+    for _ in range(0, iterations, stride):
+        optimiser.step(closure)
+        if (value := loss(net).item()) <= threshold:
+            break
+    optimiser.zero_grad()
+    return value
