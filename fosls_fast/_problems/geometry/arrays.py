@@ -1,5 +1,6 @@
 """Reading users' arrays, and comparing coordinates up to rounding."""
 
+import math
 import reprlib
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +11,8 @@ from numpy.typing import ArrayLike
 from .records import Array, Indices
 
 # Where along an interval to ask what it holds. The middle would do, but that is where symmetric
-# arrangements put their points of tangency.
-GENERIC = 2**0.5 - 1
+# arrangements put their points of tangency, and any algebraic number comes up in some chord.
+GENERIC = 1 / math.log(10)
 
 
 def as_array(value: Any, name: str, decimal: bool = False) -> Array:

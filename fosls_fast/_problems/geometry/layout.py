@@ -13,7 +13,7 @@ from .arrays import as_points, cluster
 from .domains import Box, Domain, partition_of
 from .plane import Plane
 from .records import OUTSIDE, Array, Facet, Indices, Vertex
-from .rules import Rule, groups, join, pick, sobol, tensor_rule
+from .rules import Rule, groups, join, pick, sobol, sobol_blocks, tensor_rule
 
 _SPARSE = 0.1  # a domain that fills less of its bounding box is sampled without rejection
 
@@ -90,8 +90,8 @@ class Layout:
             return np.empty((0, d))
         fill = self.volume / np.prod(hi - lo)
         if fill < _SPARSE:
-            return self.domain.partition.scatter(next(sobol(n, d, seed)))
-        blocks, kept = sobol(min(n if fill == 1 else 2 * n + 64, 2**20), d, seed), []
+            return self.domain.partition.scatter(sobol(n, d, seed))
+        blocks, kept = sobol_blocks(min(n if fill == 1 else 2 * n + 64, 2**20), d, seed), []
         while n > 0:
             x = lo + next(blocks) * (hi - lo)
             kept.append((x if fill == 1 else x[self.domain.partition.scene.label(x) == 0])[:n])
@@ -112,7 +112,7 @@ class Layout:
         running = np.round(np.cumsum(measures) / measures.sum() * (n - len(sides))).astype(int)
         facets = []
         for k, m in enumerate((1 + np.diff(running, prepend=0)).tolist()):
-            own, u = walls[sides[k]], next(sobol(m, max(d - 1, 1), seed + 7919 * (k + 1)))
+            own, u = walls[sides[k]], sobol(m, max(d - 1, 1), seed + 7919 * (k + 1))
             chosen, u[:, 0] = pick(np.array([wall.measure for wall in own]), u[:, 0])
             x, normal = np.empty((2, m, d))
             for j, i in groups(chosen):

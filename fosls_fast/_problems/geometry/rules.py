@@ -104,7 +104,7 @@ def graded_rule(m: int, smallest: float) -> Rule:
     return np.concatenate([x[:, 0], 1 - x[::-1, 0]]), np.concatenate([w, w[::-1]])
 
 
-def sobol(n: int, dimension: int, seed: int) -> Iterator[Array]:
+def sobol_blocks(n: int, dimension: int, seed: int) -> Iterator[Array]:
     """Successive blocks of n scrambled Sobol points, strictly inside the unit cube."""
     import torch
 
@@ -114,6 +114,11 @@ def sobol(n: int, dimension: int, seed: int) -> Iterator[Array]:
     engine.fast_forward(1 << int(n).bit_length())
     while True:
         yield engine.draw(n, dtype=torch.float64).numpy() + 2.0**-31
+
+
+def sobol(n: int, dimension: int, seed: int) -> Array:
+    """n scrambled Sobol points, strictly inside the unit cube."""
+    return next(sobol_blocks(n, dimension, seed)) if n and dimension else np.empty((n, dimension))
 
 
 def pick(masses: Array, u: Array) -> tuple[Indices, Array]:
