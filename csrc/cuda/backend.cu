@@ -1,0 +1,217 @@
+// The CUDA back ends: one with tensor cores and one with plain FMAs. A call queues its kernels on
+// torch's stream and returns. It keeps no state and waits for nothing, so a graph can capture it.
+#include "features.cuh"
+#include "parameters.cuh"
+#include "plan.cuh"
+#include "tile.cuh"
+
+namespace fosls::cuda {
+namespace {
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  throw std::runtime_error(std::string("CUDA failed ") + doing + ": " + cudaGetErrorString(status));
+}
+
+// Makes the call's device current while it lives.
+class Device {
+ public:
+  explicit Device(const Context& context) : context_(context) {
+    check(cudaGetDevice(&previous_), "to find a device");
+    card = {attribute(cudaDevAttrMultiProcessorCount),
+            attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+            attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+            attribute(cudaDevAttrReservedSharedMemoryPerBlock)};
+    if (previous_ != context.device) check(cudaSetDevice(context.device), "to select the device");
+  }
+  Device(const Device&) = delete;
+  ~Device() {
+    if (previous_ != context_.device) cudaSetDevice(previous_);  // a destructor cannot report
+  }
+
+  template <class T>
+  T* allocate(Index count) const {
+    return static_cast<T*>(context_.allocate(context_, count * sizeof(T)));
+  }
+
+  template <class Arguments>
+  void launch(void (*kernel)(Arguments), const Arguments& arguments, Index blocks, int warps,
+              Index shared_bytes) const {
+    // Always the card's limit, so that concurrent calls cannot lower it for each other.
+    if (shared_bytes > 48 * 1024) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 card.block_memory),
+            "to grant shared memory");
+    }
+    void* pointers[] = {const_cast<Arguments*>(&arguments)};
+    check(cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(32 * warps), pointers, shared_bytes,
+                           static_cast<cudaStream_t>(context_.stream)),
+          "to launch a kernel");
+  }
+
+  // For a kernel whose threads stride over `count` items.
+  template <class Arguments>
+  void launch_over(void (*kernel)(Arguments), const Arguments& arguments, Index count) const {
+    const Index blocks = std::min<Index>(divide_up(count, 256), 8 * card.multiprocessors);
+    if (blocks) launch(kernel, arguments, blocks, 8, 0);
+  }
+
+  Card card;
+
+ private:
+  int attribute(cudaDeviceAttr name) const {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, name, context_.device), "to describe the device");
+    return value;
+  }
+
+  const Context& context_;
+  int previous_ = 0;
+};
+
+template <class T>
+void copy_terms(const Seeds<T>& seeds, Term* terms) {
+  require(seeds.count <= kMostStreams, "256 streams");
+  require(seeds.terms <= kMostProducts, "256 products");
+  for (int t = 0; t < seeds.terms; ++t) {
+    const Product& p = seeds.products[t];
+    terms[t] = {std::uint8_t(p.k), std::uint8_t(p.a), std::uint8_t(p.b)};
+  }
+}
+
+// One call of the fused kernel: set the operation's own fields of `job`, then `run`.
+template <class T, bool kTensor>
+class Call {
+ public:
+  Call(const Context& context, const Network<T>& net, Operation operation)
+      : device_(context), net_(net) {
+    job.operation = operation;
+    job.engine = !kTensor ? Engine::fma : context.tf32 ? Engine::tf32 : Engine::mma;
+    job.backward = operation == Operation::pull || (operation != Operation::push && net.parameters);
+    job.parameters = net.parameters;
+    job.shape = shape_of(net);
+  }
+
+  void run(const Batch<T>* batches, int count, T* loss = nullptr, T* gradient = nullptr) {
+    int next = 0;
+    do {
+      const bool accumulate = next > 0;
+      const int parts = take(batches, count, next);
+      const Grid grid = Planner<T>(device_.card, job, parts).plan();
+      if (grid.blocks) sweep(grid);
+      if (!loss && !gradient) continue;
+      const Reduction<T> sum{job.sums, grid.blocks, accumulate, gradient, loss, job.shape};
+      const int warps = std::clamp(grid.blocks / 8, 1, 32);
+      device_.launch(reduce<T>, sum, gradient ? job.shape.sums_size() / 32 : 1, warps,
+                     32 * warps * sizeof(double));
+    } while (next < count);
+  }
+
+  Job<T> job{};
+
+ private:
+  // Makes parts of as many batches from `next` on as one launch holds.
+  int take(const Batch<T>* batches, int count, int& next) {
+    int parts = 0;
+    for (int terms = 0; next < count && parts < kMostParts; ++next) {
+      const auto& [seeds, a, b, rows] = batches[next];
+      if (parts && terms + seeds.terms > kMostProducts) break;
+      copy_terms(seeds, job.terms + terms);
+      const bool by_row = job.operation == Operation::jacobian && job.backward;
+      const int repeats = by_row ? rows : 1;
+      job.parts[parts++] = {seeds.streams,
+                            seeds.coefficients,
+                            a,
+                            b,
+                            seeds.points * repeats,
+                            seeds.count,
+                            seeds.first,
+                            seeds.terms,
+                            terms,
+                            by_row ? 1 : rows,
+                            repeats,
+                            0,
+                            0};
+      terms += seeds.terms;
+    }
+    return parts;
+  }
+
+  void sweep(const Grid& grid) {
+    Packing<T> packing{nullptr, 1 + job.backward, {}, {}, job.shape};
+    for (int l = 0; l < net_.depth; ++l) {
+      packing.weights[l] = net_.layers[l].weight;
+      packing.biases[l] = net_.layers[l].bias;
+    }
+    const Index images = Index{packing.images} * job.shape.size;
+    job.packed = packing.packed =
+        device_.allocate<T>(images + grid.blocks * (grid.sums + grid.overflow));
+    job.sums = packing.packed + images;
+    job.overflow = job.sums + grid.blocks * grid.sums;
+    device_.launch_over(pack<T>, packing, images);
+    if (grid.resident) {
+      device_.launch(fused<T, true>, job, grid.blocks, grid.warps, job.arena.size * sizeof(T));
+    } else {
+      device_.launch(fused<T, false>, job, grid.blocks, grid.warps, 0);
+    }
+  }
+
+  const Device device_;
+  const Network<T>& net_;
+};
+
+template <class T, bool kTensor>
+void push(const Context& context, const Network<T>& net, const Seeds<T>& seeds, T* out) {
+  if (net.depth == 1) {
+    Features<T> job{net.layers[0], seeds.streams, seeds.coefficients, out,
+                    seeds.points,  seeds.count,   seeds.terms,        {}};
+    copy_terms(seeds, job.terms);
+    return Device(context).launch_over(features<T>, job, seeds.points * job.layer.outputs);
+  }
+  Call<T, kTensor> call(context, net, Operation::push);
+  call.job.out = out;
+  const Batch<T> batch{seeds, nullptr, nullptr, 0};
+  call.run(&batch, 1);
+}
+
+template <class T, bool kTensor>
+void pull(const Context& context, const Network<T>& net, const Seeds<T>& seeds, const T* cotangent,
+          T* gradient, T* streams_gradient) {
+  Call<T, kTensor> call(context, net, Operation::pull);
+  call.job.cotangent = cotangent;
+  call.job.streams_gradient = streams_gradient;
+  const Batch<T> batch{seeds, nullptr, nullptr, 0};
+  call.run(&batch, 1, nullptr, gradient);
+}
+
+template <class T, bool kTensor>
+void squares(const Context& context, const Network<T>& net, const Batch<T>* batches, int count,
+             T* loss, T* gradient) {
+  Call<T, kTensor>(context, net, Operation::squares).run(batches, count, loss, gradient);
+}
+
+template <class T, bool kTensor>
+void jacobian(const Context& context, const Network<T>& net, const Batch<T>& batch, T* r,
+              T* matrix) {
+  Call<T, kTensor> call(context, net, Operation::jacobian);
+  call.job.out = r;
+  call.job.matrix = matrix;
+  call.run(&batch, 1);
+}
+
+template <class T>
+void gram(const Context&, const T*, Index, Index, T*) {
+  throw std::invalid_argument("there is no CUDA kernel for gram: use torch's addmm");
+}
+
+template <class T, bool kTensor>
+constexpr Kernels<T> kKernels{push<T, kTensor>, pull<T, kTensor>, squares<T, kTensor>,
+                              jacobian<T, kTensor>, gram<T>};
+
+}  // namespace
+}  // namespace fosls::cuda
+
+namespace fosls {
+extern const Backend cuda_mma_backend{cuda::kKernels<float, true>, cuda::kKernels<double, true>};
+extern const Backend cuda_fma_backend{cuda::kKernels<float, false>, cuda::kKernels<double, false>};
+}  // namespace fosls
