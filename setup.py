@@ -2,11 +2,13 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import ninja
@@ -31,6 +33,24 @@ PROBE = """
 #endif
 """
 
+# Code for 8.0 also runs on 8.6 to 8.9; on newer cards the driver compiles the PTX.
+ARCHITECTURES = "7.5 8.0 9.0+PTX"
+NAMED_ARCHITECTURES = {
+    "Volta": "7.0+PTX",
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0 8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0 12.0+PTX",
+    "native": ARCHITECTURES,
+}
+CUDA_PROBE = """
+#include <string>
+#if 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ < 1201
+#error nvcc is older than 12.1
+#endif
+"""
+
 
 def from_environment(name: str) -> list[str]:
     return shlex.split(os.environ.get(name, ""))
@@ -50,6 +70,52 @@ def obstacle(compiler: list[str]) -> str | None:
     return None
 
 
+def architecture_flags() -> list[str]:
+    """nvcc's options for TORCH_CUDA_ARCH_LIST, less the cards too old for the kernels."""
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split() or ["native"]
+    flags = set()
+    for entry in " ".join(NAMED_ARCHITECTURES.get(name, name) for name in listed).split():
+        if not (match := re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)):
+            raise ValueError(f"TORCH_CUDA_ARCH_LIST must be like '8.0 9.0+PTX'; it has {entry!r}")
+        major, minor, ptx = match.groups()
+        for code in ("sm", "compute")[: 2 if ptx else 1] if int(major) >= 7 else ():
+            flags.add(f"-gencode=arch=compute_{major}{minor},code={code}_{major}{minor}")
+    if not flags:
+        raise ValueError(f"TORCH_CUDA_ARCH_LIST must hold 7.0 or later; it has {listed}")
+    return sorted(flags)
+
+
+def find_cuda(compiler: list[str]) -> tuple[list[str], list[str]] | None:
+    """The nvcc command and the options that link its static runtime, if CUDA is to be built."""
+    wanted = os.environ.get("FOSLS_FAST_CUDA", "")
+    if wanted not in ("", "0", "1"):
+        raise ValueError(f"FOSLS_FAST_CUDA must be 0, 1 or unset; got {wanted!r}")
+    if wanted == "0":
+        return None
+    home = os.environ.get("CUDA_HOME")
+    places = [*([f"{home}/bin/nvcc"] if home else []), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    trouble = "no nvcc was found"
+    if program := next(filter(None, map(shutil.which, places)), None):
+        # nvcc takes a bare compiler, so the last word drops a wrapper such as ccache.
+        host = [word for word in compiler if not word.startswith("-")][-1]
+        nvcc = [program, "-std=c++17", *([] if "NVCC_CCBIN" in os.environ else ["-ccbin", host])]
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "probe.cu").write_text(CUDA_PROBE)
+            probe = [*nvcc, "-v", "-ptx", "probe.cu"]
+            result = subprocess.run(probe, cwd=folder, text=True, capture_output=True)
+        if result.returncode == 0:
+            folders = re.findall(r"^#\$ LIBRARIES=(.*)", result.stderr, re.MULTILINE)
+            # Hidden, so that neither this runtime nor torch's own stands in for the other.
+            runtime = ["-lcudart_static", "-Wl,--exclude-libs,ALL", "-lrt", "-pthread"]
+            return nvcc, [*shlex.split(" ".join(folders)), *runtime]
+        errors = [line for line in result.stderr.splitlines() if not line.startswith("#$")]
+        trouble = f"{program} does not work with {host}: " + "\n".join(errors)
+    if wanted:
+        raise RuntimeError(f"FOSLS_FAST_CUDA is 1, but {trouble}")
+    print(f"fosls_fast: building without the CUDA kernels: {trouble}", file=sys.stderr)
+    return None
+
+
 def compile_commands(compiler: list[str]) -> dict[str, list[str]]:
     """The command that compiles each object file, but for its output."""
     common = [*compiler, *FLAGS, *from_environment("CXXFLAGS")]
@@ -60,12 +126,18 @@ def compile_commands(compiler: list[str]) -> dict[str, list[str]]:
     for name, flags in INSTRUCTION_SETS.items():
         kernels = [f"-DFOSLS_BACKEND={name}_backend", str(SOURCES / "cpu" / "backend.cpp")]
         commands[f"{name}.o"] = [*common, *KERNEL_FLAGS, *flags, *kernels]
+    if CUDA:
+        commands["bindings.o"].append("-DFOSLS_CUDA=kCuda")
+        host = "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra"
+        source = [f"-I{SOURCES}", str(SOURCES / "cuda" / "backend.cu")]
+        commands = {"cuda.o": [*CUDA[0], "-O2", host, *architecture_flags(), *source], **commands}
     return commands
 
 
 def link_command(compiler: list[str], objects: list[str]) -> list[str]:
     system = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-ldl"]
-    return [*compiler, "-shared", *objects, *system, *from_environment("LDFLAGS")]
+    runtime = CUDA[1] if CUDA else []
+    return [*compiler, "-shared", *objects, *runtime, *system, *from_environment("LDFLAGS")]
 
 
 def ninja_file(compiler: list[str]) -> str:
@@ -110,6 +182,7 @@ class BuildPython(build_py):
 
 COMPILER = from_environment("CXX") or ["c++"]
 OBSTACLE = obstacle(COMPILER)
+CUDA = None if OBSTACLE else find_cuda(COMPILER)
 
 setup(
     ext_modules=[] if OBSTACLE else [Extension("fosls_fast._native", sources=[])],

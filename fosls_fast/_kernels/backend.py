@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .cuda import Cards
+
 
 def _load() -> tuple[Any, str | None]:
     """The extension, or why there is none."""
@@ -23,7 +25,8 @@ def _load() -> tuple[Any, str | None]:
 
 
 native, _MISSING = _load()
-INSTRUCTION_SETS: list[str] = [n for n in native.backends() if n != "cuda"] if native else []
+INSTRUCTION_SETS: list[str] = [n for n in native.backends() if "cuda" not in n] if native else []
+cards = Cards(native)
 instruction_set = os.environ.get("FOSLS_FAST_ISA") or next(iter(INSTRUCTION_SETS), "")
 _warned: set[str] = set()
 
@@ -34,6 +37,8 @@ def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
         return _MISSING
     if dtype not in (torch.float32, torch.float64):
         return f"they take float32 and float64, not {dtype}"
+    if device.type == "cuda":
+        return cards.obstacle(device, dtype)
     if device.type != "cpu":
         return f"there are none for {device.type} devices"
     if instruction_set not in INSTRUCTION_SETS:
@@ -69,6 +74,8 @@ _allocate_on_cpu = partial(torch.empty, dtype=torch.uint8, device=torch.device("
 
 def target(like: torch.Tensor) -> tuple[Any, ...]:
     """Where the extension is to run: see `Target` in csrc/bindings.cpp."""
+    if like.is_cuda:
+        return cards.target(like)
     return instruction_set, _allocate_on_cpu, torch.get_num_threads(), 0, False
 
 
@@ -81,4 +88,6 @@ def backend_info() -> dict[str, Any]:
         "instruction_set": None if reason else instruction_set,
         "instruction_sets": list(INSTRUCTION_SETS),
         "threads": torch.get_num_threads(),
+        "cuda_built": cards.built,
+        "cuda_variants": {str(key): refusal or "passed" for key, refusal in cards.verdicts.items()},
     }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import ops, reference
+from . import cuda, ops, reference
 from .autograd import Push, Squares, flatten
 from .backend import is_fused
 from .batch import Batch, Seeds
@@ -39,7 +39,9 @@ def _check_batch(layers: Layers, batch: Batch) -> None:
         )
 
 
-def _is_fused(backend: str, layers: Layers, obstacle: str | None = None) -> bool:
+def _is_fused(backend: str, layers: Layers, *jets: Seeds, obstacle: str | None = None) -> bool:
+    if layers.device.type == "cuda":
+        obstacle = obstacle or cuda.excess(layers, jets)
     if torch._C._are_functorch_transforms_active():
         obstacle = "torch.func transforms cannot see into them"
     return is_fused(backend, layers.device, layers.dtype, obstacle)
@@ -54,7 +56,7 @@ def push(layers: Layers, seeds: Seeds, backend: str = "auto") -> Tensor:
     """The output jet [N, S, O], differentiable in the parameters and the seeds."""
     _check_seeds(layers, seeds)
     obstacle = "they give no gradient in coefficients" if _is_traced(seeds.coefficients) else None
-    if not _is_fused(backend, layers, obstacle):
+    if not _is_fused(backend, layers, seeds, obstacle=obstacle):
         return reference.push(layers, seeds)
     return Push.apply(layers, seeds, seeds.streams, *layers.tensors)
 
@@ -66,7 +68,7 @@ def features(
     """The streams [N, S, M] of one activated layer with `weight` [M, D]. No autograd."""
     layers, codes = Layers([weight], [bias], []), [activation_code(activation)]
     _check_seeds(layers, seeds, activation)
-    if not _is_fused(backend, layers):
+    if not _is_fused(backend, layers, seeds):
         return reference.features(weight, bias, activation, seeds)
     return ops.push(layers.tensors, codes, seeds.streams, seeds.coefficients, seeds.plan)
 
@@ -75,7 +77,7 @@ def squares(layers: Layers, batches: Sequence[Batch], backend: str = "auto") -> 
     """Σ r² over the rows of all `batches`. One pass gives it and its parameter gradient."""
     for batch in batches:
         _check_batch(layers, batch)
-    if not _is_fused(backend, layers):
+    if not _is_fused(backend, layers, *[batch.seeds for batch in batches]):
         return reference.squares(layers, batches)
     rows, plan = flatten(batches)
     if _is_traced(*rows):  # the one-pass kernel differentiates in the parameters alone
@@ -90,7 +92,7 @@ def squares(layers: Layers, batches: Sequence[Batch], backend: str = "auto") -> 
 def residuals(layers: Layers, batch: Batch, backend: str = "auto") -> Tensor:
     """The rows [N, R]. No autograd."""
     _check_batch(layers, batch)
-    if not _is_fused(backend, layers):
+    if not _is_fused(backend, layers, batch.seeds):
         return reference.residuals(layers, batch)
     wanted = [False] * len(layers.tensors)
     return ops.jacobian(layers.tensors, layers.codes, wanted, *flatten([batch]))[0]
@@ -101,7 +103,7 @@ def jacobian(layers: Layers, batch: Batch, backend: str = "auto") -> tuple[Tenso
     """The rows [N R] and their Jacobian [N R, P] in the parameters that require grad."""
     _check_batch(layers, batch)
     wanted = [tensor.requires_grad for tensor in layers.tensors]
-    if _is_fused(backend, layers):
+    if _is_fused(backend, layers, batch.seeds):
         r, matrix = ops.jacobian(layers.tensors, layers.codes, wanted, *flatten([batch]))
     else:
         r, matrix = reference.jacobian(layers, batch, wanted)
@@ -129,7 +131,7 @@ def gram(matrix: Tensor, out: Tensor, backend: str = "auto") -> None:
         raise ValueError(
             f"matrix must be [M, P] and out [P, P]; got {list(matrix.shape)} and {list(out.shape)}"
         )
-    if is_fused(backend, out.device, out.dtype):
+    if not out.is_cuda and is_fused(backend, out.device, out.dtype):  # cuBLAS needs no help
         ops.gram(matrix, out)
     else:
         out.addmm_(matrix.T, matrix)

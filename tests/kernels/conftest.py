@@ -3,14 +3,27 @@ import torch
 
 from fosls_fast._kernels import backend
 
+CARDS = [
+    f"cuda:{i}-{engine}" for i in range(torch.cuda.device_count()) for engine in ("mma", "fma")
+]
 
-@pytest.fixture(params=[*backend.INSTRUCTION_SETS, "reference"])
+
+@pytest.fixture(params=[*backend.INSTRUCTION_SETS, *CARDS, "reference"])
 def engine(request, monkeypatch):
-    """The `backend=` argument, with each instruction set forced in turn, then the twin."""
-    if request.param == "reference":
-        return "reference"
-    monkeypatch.setattr(backend, "instruction_set", request.param)
-    return "fused"
+    """The `backend=` argument, with each instruction set forced in turn, then the twin.
+
+    For each engine of each GPU, that GPU is the default device during the test.
+    """
+    if request.param in CARDS:
+        device, forced = request.param.split("-")
+        monkeypatch.setattr(backend.cards, "forced", forced)
+        with torch.device(device):
+            yield "fused"
+    elif request.param == "reference":
+        yield "reference"
+    else:
+        monkeypatch.setattr(backend, "instruction_set", request.param)
+        yield "fused"
 
 
 @pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])

@@ -59,7 +59,7 @@ def check_rows(case, exact, engine):
     assert_agree(r, rows.flatten())
     mix = torch.randn(len(r), dtype=torch.float64)
     expected = gradient(mix @ rows.flatten(), trained(exact.net))
-    assert_agree((mix @ matrix.double().cpu()).to(r.dtype), expected)
+    assert_agree((mix @ matrix.double()).to(r.dtype), expected)
 
 
 def check(case, dtype, engine):

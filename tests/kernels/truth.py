@@ -49,7 +49,7 @@ def assert_agree(actual, exact, multiple=64):
     assert actual.shape == exact.shape
     scale = max(1.0, exact.abs().max().item()) if exact.numel() else 1.0
     tolerance = multiple * torch.finfo(actual.dtype).eps * scale
-    torch.testing.assert_close(actual.double().cpu(), exact, rtol=0, atol=tolerance)
+    torch.testing.assert_close(actual.double(), exact, rtol=0, atol=tolerance)
 
 
 def random_batch(points, inputs, outputs, first=2, second=1, terms=1, rows=2, coefficients=True):

@@ -1,0 +1,171 @@
+"""Which CUDA kernels run a call, and the check that each variant passes before its first use."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import reference
+from .batch import Batch, Seeds
+from .network import Layers
+
+# As in csrc/cuda/job.cuh.
+MOST_LAYERS, MOST_STREAMS, MOST_PRODUCTS = 100, 256, 256
+
+# Compute capabilities whose tensor cores multiply TF32 over three times as fast as FMAs do float32.
+# On the others, GeForce cards among them, three TF32 products would be slower than one by FMAs.
+_FAST_TENSOR_CORES = {(8, 0), (9, 0), (10, 0), (10, 3)}
+
+# Between them these networks use every activation, and all three places for pre-activations:
+# shared memory, the stash and, for the wide one, global memory. ReLU comes first, where rounding to
+# TF32 cannot move a point across its kink.
+_TRIALS = (
+    ([3, 40, 33, 17, 36, 9, 20, 8, 2], "relu tanh sin sigmoid silu gelu softplus"),
+    ([3, 9, 900, 2], "sin tanh"),
+)
+
+
+class Variant(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    engine: str  # "fma", "mma" (tensor cores at full accuracy) or "tf32"
+
+    def __str__(self) -> str:
+        return f"{self.engine} for {self.dtype} on {self.device}"
+
+
+def excess(layers: Layers, jets: Sequence[Seeds]) -> str | None:
+    """Which limit of the CUDA kernels a call is past."""
+    if len(layers.weights) > MOST_LAYERS:
+        return f"on CUDA they take at most {MOST_LAYERS} linear layers"
+    for seeds in jets:
+        if seeds.streams.shape[1] > MOST_STREAMS or len(seeds.products) > MOST_PRODUCTS:
+            return f"on CUDA they take at most {MOST_STREAMS} streams and {MOST_PRODUCTS} products"
+    return None
+
+
+class Cards:
+    """The CUDA side of the extension `native`, with the verdict on each variant tried so far."""
+
+    def __init__(self, native: Any) -> None:
+        self.native = native
+        self.built = native is not None and "cuda_fma" in native.backends()
+        self.forced = os.environ.get("FOSLS_FAST_CUDA_ENGINE", "")
+        self.verdicts: dict[Variant, str | None] = {}
+        self._capabilities: dict[torch.device, tuple[int, int]] = {}
+
+    def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why the kernels cannot take tensors of this kind."""
+        if not self.built:
+            return "they were built without CUDA; reinstall with nvcc 12.1 or later on the PATH"
+        if self.forced not in ("", "fma", "mma"):
+            return f"FOSLS_FAST_CUDA_ENGINE is {self.forced!r}, not 'fma' or 'mma'"
+        # A graph that is being traced cannot hold the check; `target` makes it when the graph runs.
+        if torch.compiler.is_compiling():
+            return None
+        return self._verdict(self.variant(device, dtype))
+
+    def target(self, like: Tensor) -> tuple[Any, ...]:
+        """Where the extension is to run: see `Target` in csrc/bindings.cpp."""
+        variant = self.variant(like.device, like.dtype)
+        if refusal := self._verdict(variant):
+            raise RuntimeError(f"the fused kernels cannot run: {refusal}. Pass backend='reference'")
+        return _target(variant)
+
+    def variant(self, device: torch.device, dtype: torch.dtype) -> Variant:
+        if device not in self._capabilities:
+            self._capabilities[device] = torch.cuda.get_device_capability(device)
+        capability = self._capabilities[device]
+        if self.forced == "fma" or capability < (8, 0):
+            return Variant(device, dtype, "fma")
+        if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            return Variant(device, dtype, "tf32")
+        tensor_cores = self.forced == "mma" or capability in _FAST_TENSOR_CORES
+        return Variant(device, dtype, "mma" if tensor_cores else "fma")
+
+    def _verdict(self, variant: Variant) -> str | None:
+        if variant not in self.verdicts:
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "the fused kernels check themselves at first use, which a CUDA graph cannot "
+                    "capture; run one step before capturing"
+                )
+            # A new thread is free of the caller's autograd, autocast and dispatch modes.
+            with ThreadPoolExecutor(1) as thread:
+                self.verdicts[variant] = thread.submit(_check, self.native, variant).result()
+        return self.verdicts[variant]
+
+
+def _target(variant: Variant) -> tuple[Any, ...]:
+    # torch's allocator orders the workspace's reuse by stream, and keeps it for a captured graph.
+    allocate = partial(torch.empty, dtype=torch.uint8, device=variant.device)
+    stream = torch._C._cuda_getCurrentRawStream(variant.device.index)
+    name = "cuda_fma" if variant.engine == "fma" else "cuda_mma"
+    return name, allocate, 1, stream, variant.engine == "tf32"
+
+
+@torch.no_grad()
+def _check(native: Any, variant: Variant) -> str | None:
+    """How `variant` fails on small problems, against the twin in float64 on the CPU."""
+    tolerance = 0.02 if variant.engine == "tf32" else 256 * torch.finfo(variant.dtype).eps
+    try:
+        for widths, activations in _TRIALS:
+            for name, got, wanted in _results(native, variant, *_draw(widths, activations.split())):
+                error = float((got.cpu().double() - wanted).norm() / wanted.norm())
+                if not error <= tolerance:
+                    return f"in a trial of {variant}, the {name} was off by {error:.1e}"
+    except RuntimeError as error:
+        if not str(error).startswith("CUDA failed"):  # torch's own, such as a lack of memory
+            raise
+        return f"in a trial of {variant}, {error}; check the driver and TORCH_CUDA_ARCH_LIST"
+    return None
+
+
+def _draw(widths: list[int], activations: list[str]) -> tuple[Layers, Batch]:
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int, scale: float = 1) -> Tensor:
+        return (scale * torch.randn(shape, generator=generator, dtype=torch.float32)).double()
+
+    weights = [normal(m, k, scale=k**-0.5) for k, m in pairwise(widths)]
+    layers = Layers(weights, [normal(m) for m in widths[1:]], activations)
+    seeds = Seeds(normal(13, 5, widths[0]), 2, ((3, 1, 1), (4, 1, 2), (4, 2, 2)), normal(13, 3))
+    return layers, Batch(seeds, normal(13, 2, 5, widths[-1]), normal(13, 2))
+
+
+def _results(
+    native: Any, variant: Variant, layers: Layers, batch: Batch
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The name of each result, the kernels' value and the twin's."""
+    device, dtype, _ = variant
+    target, wanted, plan = _target(variant), [True] * len(layers.tensors), batch.seeds.plan
+    tensors = [tensor.to(device, dtype) for tensor in layers.tensors]
+    moved = batch.to(dtype, device)
+    rows = [moved.seeds.streams, moved.seeds.coefficients, moved.a, moved.b]
+
+    def blank(like: Tensor) -> Tensor:
+        return torch.full(like.shape, torch.nan, dtype=dtype, device=device)
+
+    first = layers.weights[0], layers.biases[0], layers.activations[0]
+    streams = reference.features(*first, batch.seeds)
+    out = blank(streams)
+    native.push(target, tensors[:2], layers.codes[:1], *rows[:2], plan, out)
+    yield "first layer", out, streams
+
+    r, matrix = reference.jacobian(layers, batch, wanted)
+    got = blank(r), blank(matrix)
+    native.jacobian(target, tensors, layers.codes, wanted, rows, plan, *got)
+    yield from zip(("residual", "Jacobian"), got, (r, matrix), strict=True)
+
+    # With enough copies of the batch, each block adds several tiles to its sums.
+    copies = 4 * torch.cuda.get_device_properties(device).multi_processor_count
+    many = [None if tensor is None else torch.cat([tensor] * copies) for tensor in rows]
+    sums = copies * r.square().sum(), 2 * copies * torch.einsum("nr,nrp->p", r, matrix)
+    got = blank(sums[0]), blank(sums[1])
+    native.squares(target, tensors, layers.codes, wanted, many, plan, *got)
+    yield from zip(("loss", "gradient"), got, sums, strict=True)
