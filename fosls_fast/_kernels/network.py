@@ -180,13 +180,18 @@ class Layers:
             raise ValueError("net must end with an nn.Linear; add one, or drop the last activation")
         return Layers(weights, biases, activations)  # type: ignore[arg-type]
 
-    def holding(self, tensors: Sequence[Tensor]) -> Layers:
-        """The same structure with other `tensors`."""
-        weights, biases, rest = [], [], iter(tensors)
-        for bias in self.biases:
-            weights.append(next(rest))
-            biases.append(None if bias is None else next(rest))
-        return Layers(weights, biases, self.activations)
+    @staticmethod
+    def from_ops(tensors: Sequence[Tensor], codes: Sequence[int]) -> Layers:
+        """The layers that have these `tensors` and `codes`."""
+        weights: list[Tensor] = []
+        biases: list[Tensor | None] = []
+        for tensor in tensors:
+            if tensor.ndim == 1:
+                biases[-1] = tensor
+            else:
+                weights.append(tensor)
+                biases.append(None)
+        return Layers(weights, biases, [list(ACTIVATIONS)[code] for code in codes])
 
     @property
     def parameters(self) -> tuple[Tensor, ...]:

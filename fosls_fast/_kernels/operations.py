@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import cuda, ops, reference
-from .autograd import Push, Squares, flatten
+from . import autograd, cuda, ops, reference
+from .autograd import Squares, flatten
 from .backend import is_fused
 from .batch import Batch, Seeds
 from .network import Layers, activation_code
@@ -39,9 +39,8 @@ def _check_batch(layers: Layers, batch: Batch) -> None:
         )
 
 
-def _is_fused(backend: str, layers: Layers, *jets: Seeds, obstacle: str | None = None) -> bool:
-    if layers.device.type == "cuda":
-        obstacle = obstacle or cuda.excess(layers, jets)
+def _is_fused(backend: str, layers: Layers, *jets: Seeds) -> bool:
+    obstacle = cuda.excess(layers, jets) if layers.weights[0].is_cuda else None
     if torch._C._are_functorch_transforms_active():
         obstacle = "torch.func transforms cannot see into them"
     return is_fused(backend, layers.device, layers.dtype, obstacle)
@@ -55,13 +54,12 @@ def _is_traced(*tensors: Tensor | None) -> bool:
 def push(layers: Layers, seeds: Seeds, backend: str = "auto") -> Tensor:
     """The output jet [N, S, O], differentiable in the parameters and the seeds."""
     _check_seeds(layers, seeds)
-    obstacle = "they give no gradient in coefficients" if _is_traced(seeds.coefficients) else None
-    if not _is_fused(backend, layers, seeds, obstacle=obstacle):
+    if not _is_fused(backend, layers, seeds):
         return reference.push(layers, seeds)
-    return Push.apply(layers, seeds, seeds.streams, *layers.tensors)
+    op = ops.push if torch.compiler.is_compiling() else autograd.push
+    return op(layers.tensors, layers.codes, seeds.streams, seeds.coefficients, seeds.plan)
 
 
-@torch.no_grad()
 def features(
     weight: Tensor, bias: Tensor | None, activation: str, seeds: Seeds, backend: str = "auto"
 ) -> Tensor:
@@ -70,7 +68,7 @@ def features(
     _check_seeds(layers, seeds, activation)
     if not _is_fused(backend, layers, seeds):
         return reference.features(weight, bias, activation, seeds)
-    return ops.push(layers.tensors, codes, seeds.streams, seeds.coefficients, seeds.plan)
+    return ops.features(layers.tensors, codes, seeds.streams, seeds.coefficients, seeds.plan)
 
 
 def squares(layers: Layers, batches: Sequence[Batch], backend: str = "auto") -> Tensor:
@@ -88,7 +86,6 @@ def squares(layers: Layers, batches: Sequence[Batch], backend: str = "auto") -> 
     return ops.squares(layers.tensors, layers.codes, [False] * len(layers.tensors), rows, plan)[0]
 
 
-@torch.no_grad()
 def residuals(layers: Layers, batch: Batch, backend: str = "auto") -> Tensor:
     """The rows [N, R]. No autograd."""
     _check_batch(layers, batch)
@@ -98,7 +95,6 @@ def residuals(layers: Layers, batch: Batch, backend: str = "auto") -> Tensor:
     return ops.jacobian(layers.tensors, layers.codes, wanted, *flatten([batch]))[0]
 
 
-@torch.no_grad()
 def jacobian(layers: Layers, batch: Batch, backend: str = "auto") -> tuple[Tensor, Tensor]:
     """The rows [N R] and their Jacobian [N R, P] in the parameters that require grad."""
     _check_batch(layers, batch)
@@ -120,7 +116,6 @@ def _add_tied_columns(matrix: Tensor, tensors: list[Tensor]) -> Tensor:
     return torch.cat(list(blocks.values()), dim=1)
 
 
-@torch.no_grad()
 def gram(matrix: Tensor, out: Tensor, backend: str = "auto") -> None:
     """Add JᵀJ of `matrix` [M, P] to `out` [P, P].
 
@@ -134,4 +129,4 @@ def gram(matrix: Tensor, out: Tensor, backend: str = "auto") -> None:
     if not out.is_cuda and is_fused(backend, out.device, out.dtype):  # cuBLAS needs no help
         ops.gram(matrix, out)
     else:
-        out.addmm_(matrix.T, matrix)
+        reference.gram(matrix, out)

@@ -1,8 +1,9 @@
-"""The extension's functions as torch ops, `torch.ops.fosls_fast.*`, without autograd.
+"""The extension's functions as torch ops, `torch.ops.fosls_fast.*`.
 
 A network is `parameters`, each weight followed by its bias if it has one, with the `activations`
 codes. `wanted` flags the parameters to differentiate in. `batches` holds streams, coefficients,
 a and b for each batch, and `plan` holds `Seeds.plan` for each. The extension checks all of it.
+Only `push` is differentiable, by the rule in autograd.py.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,12 +22,16 @@ Codes = Sequence[int]
 Flags = Sequence[bool]
 
 
-def _op(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+def _op(
+    schema: str, fake: Callable[..., Any], differentiable: bool = False
+) -> Callable[[Callable[..., Any]], Any]:
     """Register a kernel. Directly, as `torch.library.custom_op` costs several times more a call."""
 
     def register(kernel: Callable[..., Any]) -> Any:
         name = library.define(schema)
         library.impl(name, kernel, "CompositeExplicitAutograd")
+        if not differentiable:
+            library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"fosls_fast::{name}", fake, lib=library)
         return getattr(torch.ops.fosls_fast, name).default
 
@@ -45,23 +50,23 @@ def _new_push(parameters: Tensors, activations: Codes, streams: Tensor, *_: Any)
     return streams.new_empty(*streams.shape[:2], parameters[-1].shape[0])
 
 
-@_op(
-    "push(Tensor[] parameters, int[] activations, Tensor streams, Tensor? coefficients, "
-    "int[] plan) -> Tensor",
-    _new_push,
-)
-def push(
+def _push(
     parameters: Tensors,
     activations: Codes,
     streams: Tensor,
     coefficients: Tensor | None,
     plan: Codes,
 ) -> Tensor:
-    """The output jet. With as many activations as weights, the last layer is activated too."""
+    """The output jet. `features` has an activation for its last layer too."""
     out = _new_push(parameters, activations, streams)
     seeds = _dense([streams, coefficients])
     native.push(target(out), _dense(parameters), activations, *seeds, plan, out)
     return out
+
+
+_JET = "(Tensor[] parameters, int[] activations, Tensor streams, Tensor? coefficients, int[] plan)"
+push = _op(f"push{_JET} -> Tensor", _new_push, differentiable=True)(_push)
+features = _op(f"features{_JET} -> Tensor", _new_push)(_push)
 
 
 def _new_pull(

@@ -64,19 +64,22 @@ def push(layers: Layers, seeds: Seeds) -> Tensor:
     return _sweep(layers, seeds, seeds.streams)[1][-1]
 
 
+@torch.no_grad()
 def features(weight: Tensor, bias: Tensor | None, activation: str, seeds: Seeds) -> Tensor:
     return _activate(_linear(seeds.streams, weight, bias), activation, seeds)
 
 
+@torch.no_grad()
 def residuals(layers: Layers, batch: Batch) -> Tensor:
     return batch.rows(push(layers, batch.seeds))
 
 
 def squares(layers: Layers, batches: Sequence[Batch]) -> Tensor:
     zero = layers.weights[0].new_zeros(())
-    return sum((residuals(layers, batch).square().sum() for batch in batches), zero)
+    return sum([b.rows(push(layers, b.seeds)).square().sum() for b in batches], zero)
 
 
+@torch.no_grad()
 def jacobian(layers: Layers, batch: Batch, wanted: Sequence[bool]) -> tuple[Tensor, Tensor]:
     """Rows [N, R] and their derivatives [N, R, P] in the `wanted` ones of `layers.tensors`."""
     with torch.enable_grad():
@@ -95,3 +98,8 @@ def jacobian(layers: Layers, batch: Batch, wanted: Sequence[bool]) -> tuple[Tens
             if bias is not None and next(want):
                 next(blocks).copy_(dz[:, 0])
     return r, matrix
+
+
+@torch.no_grad()
+def gram(matrix: Tensor, out: Tensor) -> None:
+    out.addmm_(matrix.T, matrix)

@@ -1,0 +1,109 @@
+"""What users write without this package, for a tanh network.
+
+A *task* is a function `task(push)` that returns a scalar loss. `push(inputs)` gives a network's
+output jet as a function `d(stream, output)` -> [N]. One task thus runs on every peer.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Inputs:
+    """As `Seeds`, in the peers' best layout: each stream [N, D], or [1, D] if it is constant."""
+
+    streams: list
+    products: tuple = ()
+    coefficients: list | None = None
+
+
+def _curvature_terms(inputs, z):
+    for t, (k, a, b) in enumerate(inputs.products):
+        product = z[a] * z[b]
+        yield k, product if inputs.coefficients is None else inputs.coefficients[t] * product
+
+
+def forward_mode(xp, parameters, inputs, stacked):
+    """Hand-written forward mode in `xp`: one product for all streams if `stacked`, else one each."""
+    h = inputs.streams
+    for i, (weight, bias) in enumerate(zip(parameters[::2], parameters[1::2], strict=True)):
+        if stacked and i > 0:
+            together = xp.stack(h) @ weight.T
+            z = [together[s] for s in range(len(h))]
+        else:
+            z = [stream @ weight.T for stream in h]
+        z[0] = z[0] + bias
+        if 2 * i + 2 == len(parameters):
+            return lambda s, o, z=z: z[s][:, o]
+        value = xp.tanh(z[0])
+        slope = 1 - value * value
+        for k, term in list(_curvature_terms(inputs, z)):
+            z[k] = z[k] - 2 * value * term
+        h = [value, *[slope * stream for stream in z[1:]]]
+
+
+def nested_mode(net, inputs):
+    """Derivatives by `torch.autograd.grad` with `create_graph=True`, each taken once."""
+    x = inputs.streams[0].detach().requires_grad_()
+    out, gradients = net(x), {}
+
+    def along(s, o, direction):
+        if (s, o) not in gradients:
+            (gradients[s, o],) = torch.autograd.grad(d(s, o).sum(), x, create_graph=True)
+        return (gradients[s, o] * inputs.streams[direction]).sum(1)
+
+    def d(s, o):
+        total = along(0, o, s) if s else out[:, o]
+        for t, (k, a, b) in enumerate(inputs.products):
+            if k == s:
+                c = 1 if inputs.coefficients is None else inputs.coefficients[t][:, 0]
+                total = total + c * along(a, o, b)
+        return total
+
+    return d
+
+
+def torch_step(net, loss):
+    """A step that returns `loss()` and its gradients."""
+    parameters = list(net.parameters())
+
+    def step():
+        for parameter in parameters:
+            parameter.grad = None
+        value = loss()
+        value.backward()
+        return value, [parameter.grad for parameter in parameters]
+
+    return step
+
+
+def nested(net, task, data):
+    return torch_step(net, lambda: task(lambda inputs: nested_mode(net, inputs), data))
+
+
+def compiled(net, task, data, stacked=False):
+    parameters = list(net.parameters())
+    torch.compiler.reset()
+
+    @torch.compile(fullgraph=True, dynamic=False)
+    def loss():
+        return task(lambda inputs: forward_mode(torch, parameters, inputs, stacked), data)
+
+    return torch_step(net, loss)
+
+
+def jitted(net, task, data, stacked=False):
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    parameters, arrays = jax.tree.map(
+        lambda tensor: jax.numpy.asarray(tensor.detach().numpy()), (list(net.parameters()), data)
+    )
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(parameters, arrays):
+        return task(lambda inputs: forward_mode(jax.numpy, parameters, inputs, stacked), arrays)
+
+    return lambda: jax.block_until_ready(loss(parameters, arrays))
