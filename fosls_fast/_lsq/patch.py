@@ -13,6 +13,10 @@ from torch import Tensor
 
 from .._kernels import Layers, Seeds, features, push
 
+# The highest frequency, per degree. Higher suits waves, lower suits gentle functions; below 0.2
+# the sines are so nearly dependent that rounding costs digits at high degree.
+BANDWIDTH = 0.28
+
 
 class Modes(Protocol):
     """Further basis functions, each of which gives all the outputs at once."""
@@ -67,27 +71,26 @@ class Patch:
 def sine_layer(dimension: int, degree: int, seed: int) -> tuple[Tensor, Tensor]:
     """Frequencies and phases that resolve on [-1, 1]^d about what polynomials of `degree` do.
 
-    The frequencies fill half a ball evenly, turned at random. Each comes as a sine and a cosine,
-    so that derivatives stay in the span; the first unit is the constant.
+    The frequencies lie on shells at Chebyshev radii, each turned at random and holding as many
+    directions as polynomials have harmonics there, so that no draw is unlucky. Each comes as a
+    sine and a cosine, so that derivatives stay in the span. The first unit is the constant.
     """
-    rng = np.random.default_rng([seed, degree])
-    pairs = math.comb(degree + dimension, dimension) // 2
-    index = np.arange(pairs)
-    radius = ((index + rng.uniform(0.4, 0.9)) / pairs) ** (1 / dimension)
-    if dimension == 1:
-        directions = np.ones((pairs, 1))
-    elif dimension == 2:
-        angle = np.pi * (index * 0.6180339887498949 + rng.random())
-        directions = np.stack([np.cos(angle), np.sin(angle)], 1)
-    else:  # the plastic number does for two angles what the golden ratio does for one
-        height, turn = (index[:, None] * [0.7548776662466927, 0.5698402909980532]).T
-        height, angle = (height + rng.random()) % 1, 2 * np.pi * (turn + rng.random())
-        ring = np.sqrt(1 - height**2)
-        directions = np.stack([ring * np.cos(angle), ring * np.sin(angle), height], 1)
-    half = BANDWIDTH * degree * radius[:, None] * directions
+    rng, shells = np.random.default_rng([seed, degree]), []
+    for order in range(degree, 0, -2):
+        count = math.comb(order + dimension - 1, order)
+        steps = (np.arange(count) + 0.5) / count
+        if dimension == 1:
+            directions = np.ones((1, 1))
+        elif dimension == 2:
+            directions = np.stack([np.cos(np.pi * steps), np.sin(np.pi * steps)], 1)
+        else:  # a golden spiral on the upper hemisphere
+            angle, ring = np.pi * (3 - 5**0.5) * np.arange(count), np.sqrt(1 - steps**2)
+            directions = np.stack([ring * np.cos(angle), ring * np.sin(angle), steps], 1)
+        turn = np.linalg.qr(rng.normal(size=(dimension, dimension))).Q
+        radius = math.sin(math.pi / 2 * (order + rng.uniform(0.3, 0.7)) / (degree + 1))
+        shells.append(radius * directions @ turn)
+    half = BANDWIDTH * degree * np.concatenate(shells)
+    pairs = len(half)
     frequencies = np.concatenate([np.zeros((1, dimension)), half, half])
     phases = np.concatenate([np.full(1 + pairs, np.pi / 2), np.zeros(pairs)])
     return torch.from_numpy(frequencies), torch.from_numpy(phases)
-
-
-BANDWIDTH = 0.42

@@ -44,8 +44,8 @@ class Solver:
 
     def _judge(self) -> Verdict:
         self.verdict = verdict = Verdict(self.stages)
-        for stage in self.stages:
-            stage.size = verdict.size
+        for stage, share in zip(self.stages, verdict.shares, strict=True):
+            stage.size, stage.error = verdict.size, min(share.error, 1.0)
         self.errors.append(verdict.error)
         if self.best is None or verdict.error < self.best.error_estimate:
             self.best = self._solution()
@@ -87,8 +87,8 @@ class Solver:
         """Split any cell that overlooks a narrow feature of the data; False if none does."""
         found = False
         for stage, share in zip(self.stages, self.verdict.shares, strict=True):
-            solution, floor = stage.attempt.solution, max(1e-3 * self.tol, 1e-13) ** 2
-            missed = overlooked(solution, stage.attempt.check, share.attention, floor)
+            solution = stage.attempt.solution
+            missed = overlooked(solution, stage.attempt.check, share.attention, self.tol)
             axes = range(self.problem.dimension)
             if missed and divide(stage, {solution.system.cells[i]: axes for i in missed}):
                 stage.advance()

@@ -106,8 +106,8 @@ class Check:
     flux: Tensor
     gap: Tensor  # between the twins' u
     flux_gap: Tensor
-    roughness: Tensor  # [C, d, m]: the gap's change across a cell along each axis
-    gain: float  # RMS change in u for a unit of white noise in every row
+    roughness: Tensor  # [C, 2, d, m]: along each axis, the change of the gap and of u's slope
+    gain: float  # about the most that a unit of residual can change u
     flux_gain: float  # the same for σ ℓ/S
 
     @classmethod
@@ -123,14 +123,16 @@ class Check:
             jet = part.patch.jets(part.interior.x, torch.cat([weights, noise], 1), True)
             w, gap = part.interior.w / volume, jet[..., :m] - other
             extent = torch.from_numpy(part.collocator.cell.extent)[:, None]
-            roughness.append((w[:, None, None] * (gap[:, 1:, 0] * extent).square()).sum(0))
-            echo = w @ jet[:, 0, :, m:].square().mean(2)
+            slopes = jet[:, 1:, 0, :m]
+            changes = torch.stack([gap[:, 1:, 0], slopes - slopes.mean(0)], 1) * extent
+            roughness.append((w @ changes.square().flatten(1)).reshape(changes.shape[1:]))
             length, scale, _ = part.collocator.gauge
-            echoes.append(torch.stack([echo[0], echo[1:].sum() * (length / scale) ** 2]))
+            echo = jet[:, 0, :, m:] * w.sqrt()[:, None, None]
+            echoes.append(torch.cat([echo[:, :1], echo[:, 1:] * (length / scale)], 1))
             ws.append(w), values.append(jet[:, 0, :, :m]), gaps.append(gap[:, 0])
         w, value, gap = torch.cat(ws), torch.cat(values), torch.cat(gaps)
         mean = w @ value[:, 0]
-        gain, flux_gain = torch.stack(echoes).sum(0).sqrt().tolist()
+        echo = torch.cat(echoes)
         return cls(
             residual=Residual.of(solution, twin.system),
             twin_residual=coarse.squares,
@@ -141,8 +143,8 @@ class Check:
             gap=w @ gap[:, 0].square(),
             flux_gap=w @ gap[:, 1:].square().sum(1),
             roughness=torch.stack(roughness),
-            gain=gain,
-            flux_gain=flux_gain,
+            gain=_gain(echo[:, 0]),
+            flux_gain=_gain(echo[:, 1:].flatten(0, 1)),
         )
 
 
@@ -151,10 +153,19 @@ def _noise(system: System) -> list[Tensor]:
     generator = torch.Generator().manual_seed(system.resources.seed)
     return system.solve(
         [
-            [torch.randn(*b.b.shape, 4, generator=generator, dtype=b.b.dtype) for b in part.blocks]
+            [torch.randn(*b.b.shape, 8, generator=generator, dtype=b.b.dtype) for b in part.blocks]
             for part in system.parts
         ]
     )
+
+
+def _gain(echoes: Tensor) -> float:
+    """About the largest singular value s of the map that turned white noise into `echoes` [n, k].
+
+    Their squares average Σ s², and the squares of their products with one another Σ s⁴.
+    """
+    gram, k = echoes.T @ echoes, echoes.shape[1]
+    return (2 * gram.triu(1).square().sum() / ((k - 1) * gram.trace())).sqrt().item()
 
 
 def _density(block: Block, rows: Tensor) -> Tensor:
@@ -162,12 +173,11 @@ def _density(block: Block, rows: Tensor) -> Tensor:
     return ((rows * used).square().sum(1) / block.w[:, None]).amax(0)
 
 
-def overlooked(solution: Snapshots, check: Check, attention: Tensor, floor: float) -> list[int]:
+def overlooked(solution: Snapshots, check: Check, attention: Tensor, tol: float) -> list[int]:
     """The cells in which many fresh points find something that both twins missed.
 
     A residual is spread evenly over a cell that sees its data, so one far above the rest is the
-    edge of a narrow feature, however little of it shows. `attention` [m] weights the snapshots,
-    and squares below `floor` are ignored.
+    edge of a narrow feature, however little of it shows. `attention` [m] weights the snapshots.
     """
     system = solution.system
     problem, resources = system.operator.problem, system.resources
@@ -196,6 +206,7 @@ def overlooked(solution: Snapshots, check: Check, attention: Tensor, floor: floa
         rows, _ = solution.rows(i, [block for _, block in entries])
         for (kind, block), r in zip(entries, rows, strict=True):
             peak, seen = _density(block, r) @ attention, check.residual.density[i, kind] @ attention
-            if peak > 100 * seen and peak * block.w[0] > floor:
+            size = (peak * block.w[0]).sqrt() / max(tol, 1e-10)
+            if (peak > 1e2 * seen and size > 0.3) or (peak > 1e5 * seen and size > 1e-3):
                 missed.append(i)
     return sorted(set(missed))

@@ -9,6 +9,7 @@ boundary data leaves no trace at later times.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -62,28 +63,29 @@ class Evolution:
 
     def run(self, attention: Callable[[Slabs], Tensor], size: float) -> Window:
         """`attention` weights the nodes of slabs; `size` is that of u, or 0 if not yet known."""
-        slabs = self.slabs
-        for _ in range(200):
+        slabs, before = self.slabs, math.inf
+        while True:
             self.system.resources.check_time()
-            h = self.basis.T @ self.images
             signals = self.slabs.interpolate(self.signals, slabs.nodes.flatten())
-            state, amplitudes = self._reduced(h, slabs, signals.unflatten(0, slabs.nodes.shape))
-            weights = attention(slabs)
+            state, amplitudes = self._reduced(slabs, signals.unflatten(0, slabs.nodes.shape))
             size = size or max(state.norm(dim=2).max().item(), 1e-100)
-            allowed = self.accuracy * size
-            coarse = slabs.tails(state) * weights.sum(1) > allowed**2 / len(weights)
-            coarse &= slabs.widths > 1e-12 * slabs.edges[1:]
-            # What the solution holds outside the basis, in the directions where it matters most.
+            allowed = max(self.accuracy * size, 1e-14 * state.abs().max().item())
             outside = torch.cat([self.forced, self.images], 1)
             outside = outside - self.basis @ (self.basis.T @ outside)
-            spread = torch.linalg.qr((amplitudes * weights.sqrt()[..., None]).flatten(0, 1), "r").R
-            missing = outside @ spread.T
-            small = (missing * self.plain).norm() < max(allowed, 1e-14 * state.abs().max())
-            if small or not self._expand(missing, 1e-2, steps=4):
-                if not coarse.any() or len(weights) > MOST_SLABS:
-                    break
-                slabs = slabs.bisect(coarse)
-        return Window(self.system.mosaic, tuple(self.shapes), slabs, amplitudes)
+            weights, late = attention(slabs), slabs.nodes > self.start
+            missing = _weighted(outside, amplitudes, weights * late)
+            if (missing * self.plain).norm() < allowed:
+                # The times before `start` are pursued only while that pays, as with smooth data.
+                missing = _weighted(outside, amplitudes, ~late * (weights > 0) / (~late).sum())
+                now = (missing * self.plain).norm().item()
+                missing, before = missing * (3 * allowed < now < before / 3), now
+            if self._expand(missing, 1e-2):
+                continue
+            coarse = slabs.tails(state) * (weights * late).sum(1) > allowed**2 / len(weights)
+            coarse &= slabs.widths > 1e-12 * slabs.edges[1:]
+            if not coarse.any() or len(weights) > MOST_SLABS:
+                return Window(self.system.mosaic, tuple(self.shapes), slabs, amplitudes)
+            slabs = slabs.bisect(coarse)
 
     def first_step(self) -> list[Tensor]:
         """The weights [size, 1] after an implicit Euler step of 1/s with the data at `start`."""
@@ -91,9 +93,9 @@ class Evolution:
         pulled = self.system.operator.shift * self.basis.T @ self.initial
         return [shapes @ torch.cat([signal, pulled]) for shapes in self.shapes]
 
-    def _reduced(self, h: Tensor, slabs: Slabs, signals: Tensor) -> tuple[Tensor, Tensor]:
+    def _reduced(self, slabs: Slabs, signals: Tensor) -> tuple[Tensor, Tensor]:
         """Solves h a' + (1 - s·h) a = d. Returns a, and the amplitudes of all shapes."""
-        shift = self.system.operator.shift
+        shift, h = self.system.operator.shift, self.basis.T @ self.images
         if not len(h):
             return signals * 0, signals
         values, vectors = torch.linalg.eig(h)
@@ -106,10 +108,10 @@ class Evolution:
         a, slope = ((part @ vectors.T).real for part in slabs.relax(rates, goals, given[:, 0]))
         return a, torch.cat([signals, shift * a - slope], 2)
 
-    def _expand(self, vectors: Tensor, cutoff: float = 1e-13, steps: int = 4) -> bool:
+    def _expand(self, vectors: Tensor, cutoff: float = 1e-13) -> bool:
         """Add the leading directions of `vectors` and their images; False if none is new."""
         before = self.basis.shape[1]
-        for _ in range(steps):
+        for _ in range(4):
             scale = vectors.norm()
             vectors = vectors - self.basis @ (self.basis.T @ vectors)
             left, values, _ = torch.linalg.svd(vectors, full_matrices=False)
@@ -179,6 +181,11 @@ class Evolution:
             if len(keys) > MOST_SLABS or samples.numel() > 1 << 26:
                 raise Exhausted("the data change too often in time")
             slabs = slabs.bisect(coarse)
+
+
+def _weighted(vectors: Tensor, amplitudes: Tensor, weights: Tensor) -> Tensor:
+    """As few columns as `vectors` has, with the same spread as all its weighted combinations."""
+    return vectors @ torch.linalg.qr((amplitudes * weights.sqrt()[..., None]).flatten(0, 1), "r").R.T
 
 
 def data_edges(problem: Heat) -> Tensor:

@@ -74,8 +74,9 @@ def refine(stage: Stage, attention: Tensor, reduction: float, power: float) -> b
         if residual[i] < SMOOTH**2 * twin[i] and partition.levels[cells[i]] < top:
             partition.levels[cells[i]] += 1
         else:
-            roughness = check.roughness[i] @ attention
-            split[cells[i]] = np.flatnonzero((roughness >= 0.1 * roughness.max()).numpy())
+            # The gap shows where the error lies, u's own bending which axis gave rise to it.
+            roughness = (check.roughness[i] @ attention).prod(0).sqrt()
+            split[cells[i]] = np.flatnonzero((roughness >= 0.25 * roughness.max()).numpy())
     return divide(stage, split) or len(split) < len(marked)
 
 

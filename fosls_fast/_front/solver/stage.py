@@ -61,8 +61,8 @@ class Stage(ABC):
         self.singularities = resources.cached("singularities", Singularities, self.problem, base.u)
         k = self.scales.anisotropy
         exponents = (1.0,) if k < 30 else (1.0, 0.0) if k < 1e5 else (1.0, 0.0, 0.5)
-        # Small enough to bias u by far less than tol, large enough to outweigh the residual.
-        penalty = 0.1 * tol**0.6
+        # The penalty biases u by about its square, and must outweigh a residual of about tol.
+        penalty = 0.03 * math.sqrt(tol)
         self.least_flux = k * penalty > 1 and _no_drop_along_lines(base)
         self.operators = [
             dataclasses.replace(
@@ -72,6 +72,7 @@ class Stage(ABC):
         ]
         self.undecided = True
         self.size = 0.0  # the RMS of u about its mean over the whole problem, once known
+        self.error = 1.0  # the last estimate of this stage's part of the error
 
     def advance(self) -> None:
         """Solve on the partition as it now stands."""
@@ -80,6 +81,11 @@ class Stage(ABC):
         self.attempt, best = min(attempts, key=lambda pair: pair[0].bound)
         self.operators.sort(key=lambda operator: operator is not best)
         self.undecided = False
+        check, parts = self.attempt.check, self.attempt.solution.system.parts
+        drive = best.penalty**2 * check.flux.sum().sqrt() * self.scales.length
+        scale = min(part.collocator.gauge.scale for part in parts)
+        if self.error < 1e3 * self.tol and drive / scale > 0.1 * self.tol * check.variance.sum().sqrt():
+            self.operators[0] = dataclasses.replace(best, penalty=best.penalty / 8)
 
     def system(self, operator: Operator, coarser: int = 0) -> System:
         return System(operator, self.partition, self.singularities, self.resources, coarser)

@@ -119,7 +119,8 @@ class Span(Stage):
         def attention(slabs: Slabs) -> Tensor:
             return torch.maximum(*self.measures(slabs))
 
-        evolution = Evolution(system, self.initial, slabs, self.start, 0.03 * self.tol)
+        accuracy = 0.03 * max(self.tol, 0.01 * self.error)  # no finer than the partition deserves
+        evolution = Evolution(system, self.initial, slabs, self.start, accuracy)
         return evolution.run(attention, self.size), evolution.first_step()
 
     def _snapshots(

@@ -41,7 +41,8 @@ class Verdict:
         sizes = [max(level, 1e-100) if self.constant else max(size, noise) for size in sizes]
         self.size = min(sizes)
         attention = torch.maximum(even / sizes[0] ** 2, log / sizes[1] ** 2)
-        self.early = 2 * math.sqrt(attention * early @ gap)
+        usual = gap[: len(attempts[0].even)][~attempts[0].early].max()
+        self.early = 2 * math.sqrt(attention * early @ (gap - 9 * usual).clamp(min=0))
         # A flux that vanishes is measured against a small part of what u could drive.
         flux_size = max(math.sqrt(log @ flux), 1e-4 * scales.weakest * self.size / scales.length)
         counts = [len(a.even) for a in attempts]
@@ -69,7 +70,7 @@ def _share(stage: Stage, attention: Tensor, flux_size: float) -> Share:
     # Errors fall from twin to solution at least as the residual does, by this ratio; so the
     # solution's error is that part of the gap between them, summed as a geometric series.
     ratio = min(residual / (math.sqrt(check.twin_residual.sum(0) @ attention) + TINY), 0.9)
-    factor = max(SAFETY * ratio / (1 - ratio), 0.1)
+    factor = max(SAFETY * ratio / (1 - ratio), 0.01)
     gap = math.sqrt(check.gap @ attention)
     # Twins agree on what the rows cannot see, so the residual and its gain set a floor.
     floor = FLOOR * check.gain * math.sqrt(by_cell @ check.fineness**2)
@@ -86,4 +87,4 @@ def _share(stage: Stage, attention: Tensor, flux_size: float) -> Share:
     return Share(error, flux_error, residual, attention, slack)
 
 
-SAFETY, FLOOR = 2.0, 0.1
+SAFETY, FLOOR = 2.0, 0.3
