@@ -73,7 +73,8 @@ def sine_layer(dimension: int, degree: int, seed: int) -> tuple[Tensor, Tensor]:
 
     The frequencies lie on shells at Chebyshev radii, each turned at random and holding as many
     directions as polynomials have harmonics there, so that no draw is unlucky. Each comes as a
-    sine and a cosine, so that derivatives stay in the span. The first unit is the constant.
+    sine and a cosine, so that derivatives stay in the span. The first unit is the constant, and the
+    last d are so slow that they are the coordinates themselves.
     """
     rng, shells = np.random.default_rng([seed, degree]), []
     for order in range(degree, 0, -2):
@@ -90,7 +91,6 @@ def sine_layer(dimension: int, degree: int, seed: int) -> tuple[Tensor, Tensor]:
         radius = math.sin(math.pi / 2 * (order + rng.uniform(0.3, 0.7)) / (degree + 1))
         shells.append(radius * directions @ turn)
     half = BANDWIDTH * degree * np.concatenate(shells)
-    pairs = len(half)
-    frequencies = np.concatenate([np.zeros((1, dimension)), half, half])
-    phases = np.concatenate([np.full(1 + pairs, np.pi / 2), np.zeros(pairs)])
+    frequencies = np.concatenate([np.zeros((1, dimension)), half, half, 1e-8 * np.eye(dimension)])
+    phases = np.where(np.arange(len(frequencies)) <= len(half), np.pi / 2, 0.0)
     return torch.from_numpy(frequencies), torch.from_numpy(phases)

@@ -144,11 +144,11 @@ def exponents(wedges: Sequence[Wedge], ends: tuple[bool, bool] | None) -> np.nda
 def corner_terms(roots: np.ndarray, jump: bool) -> list[tuple[float, int]]:
     """(exponent, logs) of the modes at a corner with these exponents.
 
-    An integer exponent resonates with smooth data and gives a logarithm; Robin and curved sides
-    add the exponents one higher; a jump in Dirichlet data adds the angle itself.
+    An integer exponent resonates with smooth data and gives a logarithm; a jump in Dirichlet
+    data adds the angle itself.
     """
     terms = {(0.0, 1)} if jump else set()
-    for a in np.concatenate([roots, roots + 1]):
+    for a in roots:
         whole = abs(a - round(a)) < 1e-6 and a > 0.5
         terms.add((float(round(a)), 1) if whole else (round(float(a), 12), 0))
     return sorted(term for term in terms if term[0] < HIGHEST)

@@ -21,7 +21,7 @@ CHUNK = 8192  # points a call, so that the streams of modes stay in cache
 class Mosaic:
     """Patches on cells. Cell i is region `regions[i]` inside the box at tree node `leaves[i]`.
 
-    A node is a leaf if its axis is -1. Otherwise points below its cut go to node `children`, and
+    Cells that share a box and region are its islands, in order. A node is a leaf if its axis is -1. Otherwise points below its cut go to node `children`, and
     the others to the node after that.
     """
 
@@ -35,7 +35,8 @@ class Mosaic:
     patches: tuple[Patch, ...]
 
     def pieces(self) -> list[Piece]:
-        return [Piece(*box, int(r)) for box, r in zip(self.boxes, self.regions, strict=True)]
+        _, first = np.unique(self._keys(self.leaves, self.regions), return_index=True)
+        return [Piece(self.boxes[i, 0], self.boxes[i, 1], int(self.regions[i])) for i in first]
 
     def locate(self, x: np.ndarray) -> np.ndarray:
         """The cell of each point of the domain."""
@@ -45,15 +46,21 @@ class Mosaic:
             node[active] = self.children[at] + (x[active, self.axes[at]] >= self.cuts[at])
         present = self.layout.present
         region = self.layout.region(x) if len(present) > 1 else np.full(len(x), present[0])
-        count = len(self.layout.regions) + 1
-        keys, wanted = self.leaves * count + self.regions, node * count + region
-        order = keys.argsort()
+        keys, wanted = self._keys(self.leaves, self.regions), self._keys(node, region)
+        order = keys.argsort(kind="stable")
         cell = order[np.searchsorted(keys, wanted, sorter=order).clip(max=len(keys) - 1)]
         # A point on a cut may land in a box that holds none of its region: take the nearest.
         for i in np.flatnonzero(keys[cell] != wanted):
             gap = np.maximum(self.boxes[:, 0] - x[i], x[i] - self.boxes[:, 1]).max(1)
             cell[i] = np.where((self.regions == region[i]) | (region[i] < 0), gap, np.inf).argmin()
+        _, first, counts = np.unique(keys, return_index=True, return_counts=True)
+        for i in first[counts > 1]:
+            own = np.flatnonzero(keys[cell] == keys[i])
+            cell[own] = i + self.layout.island(*self.boxes[i], self.regions[i], x[own])
         return cell
+
+    def _keys(self, leaves: np.ndarray, regions: np.ndarray) -> np.ndarray:
+        return leaves * (len(self.layout.regions) + 2) + regions
 
     def groups(self, x: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Each cell with the indices of its points, at most a chunk at a time."""

@@ -193,10 +193,14 @@ def overlooked(solution: Snapshots, check: Check, attention: Tensor, tol: float)
     timed = {s for s, c in problem.boundary.items() if any(map(varies, vars(c).values()))}
     if timed and problem.dimension > 1:
         count = count // 4 + len(problem.boundary)
+        corners = system.singularities.points.reshape(-1, problem.dimension)
         facets: dict[int, list[Facet]] = defaultdict(list)
         for f in resources.cached("wall probes", problem.layout.sample_boundary, count, resources.seed):
             for i, index in system.mosaic.groups(torch.from_numpy(f.x)) if f.side in timed else ():
-                k = index.numpy()
+                k = index.numpy()  # less those at corners, where modes rightly blow up
+                apart = np.linalg.norm(f.x[k, None] - corners, axis=2).min(1, initial=np.inf)
+                if not len(k := k[apart > 0.01 * system.cells[i].extent.max()]):
+                    continue
                 facets[i].append(Facet(f.x[k], f.w[k], f.normal[k], f.side, f.neighbour))
         for i, found in facets.items():
             blocks[i] += [(1, block) for block in system.parts[i].collocator.walls(found)]
@@ -209,4 +213,5 @@ def overlooked(solution: Snapshots, check: Check, attention: Tensor, tol: float)
             size = (peak * block.w[0]).sqrt() / max(tol, 1e-10)
             if (peak > 1e2 * seen and size > 0.3) or (peak > 1e5 * seen and size > 1e-3):
                 missed.append(i)
+                if __import__("os").environ.get("TRACE"): print("   missed", kind, float(peak/seen), float(size), block.x[((r*r).sum(1)@attention).argmax()].numpy(), system.cells[i].lo, system.cells[i].hi)
     return sorted(set(missed))

@@ -15,22 +15,24 @@ from ..._results.patchwork import Mosaic
 
 
 class Cell:
-    """One region inside one box. Cells outlive refinement, so they serve as keys of caches.
+    """One region inside one box, or one `island` of it if it has several, each with its own u.
 
-    `cloud` outlines the cell, and `frame @ (x - centre)` maps it into [-1, 1]^d.
+    `cloud` outlines the cell, and `frame @ (x - centre)` maps it into [-1, 1]^d. Cells outlive
+    refinement, so they serve as keys of caches.
     """
 
-    def __init__(self, layout: Layout, lo: np.ndarray, hi: np.ndarray, region: int) -> None:
-        self.lo, self.hi, self.region = lo, hi, region
-        self.inside, w = layout.quadrature(lo, hi, region, 6 if len(lo) < 3 else 4)
+    def __init__(
+        self, layout: Layout, lo: np.ndarray, hi: np.ndarray, region: int, island: int | None
+    ) -> None:
+        self.layout, self.lo, self.hi, self.region, self.island = layout, lo, hi, region, island
+        self.inside, w = self.quadrature(6 if len(lo) < 3 else 4)
         self.volume = float(w.sum())
         if self.volume > (1 - 1e-9) * np.prod(hi - lo):
             self.cloud = np.concatenate([self.inside, [lo, hi]])
             self.extent = hi - lo
             self.centre, self.frame = (lo + hi) / 2, np.diag(2 / self.extent)
             return
-        facets = layout.surface(lo, hi, region, 12)
-        self.cloud = np.concatenate([self.inside, *(facet.x for facet in facets)])
+        self.cloud = np.concatenate([self.inside, *(facet.x for facet in self.surface(12))])
         self.extent = np.ptp(self.cloud, axis=0)
         # A slanted strip or sliver gets the frame of its own principal axes.
         mean = w @ self.inside / self.volume
@@ -41,6 +43,21 @@ class Cell:
         along = (self.cloud - mean) @ axes.T
         self.centre = mean + np.linalg.solve(axes, (along.max(0) + along.min(0)) / 2)
         self.frame = axes * (1.95 / np.ptp(along, axis=0))[:, None]
+
+    def holds(self, x: np.ndarray) -> np.ndarray:
+        """Which of these points of the box and region, or of their boundary, are this cell's."""
+        if self.island is None:
+            return np.ones(len(x), dtype=bool)
+        return self.layout.island(self.lo, self.hi, self.region, x) == self.island
+
+    def quadrature(self, n: int) -> tuple[np.ndarray, np.ndarray]:
+        x, w = self.layout.quadrature(self.lo, self.hi, self.region, n)
+        own = self.holds(x)
+        return x[own], w[own]
+
+    def surface(self, n: int) -> list[Facet]:
+        facets = self.layout.surface(self.lo, self.hi, self.region, n)
+        return [facet for facet in facets if self.holds(facet.x[len(facet.x) // 2, None])[0]]
 
 
 class Contact(NamedTuple):
@@ -98,7 +115,7 @@ class Partition:
         lo, hi = (np.array([getattr(cells[0], end) for cells in groups]) for end in ("lo", "hi"))
         start, stop = self.layout.domain.bounds
         for i, cells in enumerate(groups):
-            yield from (Contact(a, b, None) for k, a in enumerate(cells) for b in cells[:k])
+            yield from (Contact(a, b, None) for a in cells for b in cells if a.region > b.region)
             overlap = np.minimum(hi[i], hi) - np.maximum(lo[i], lo) > 1e-9 * (hi[i] - lo[i])
             for axis in range(len(start)):
                 facing = overlap.sum(1) - overlap[:, axis] == len(start) - 1
@@ -112,18 +129,22 @@ class Partition:
         a, b, wrap = contact
         if wrap is None:
             facet = self.layout.contact(a.lo, a.hi, a.region, b.lo, b.hi, b.region, n)
-            return None if facet is None else (facet, facet)
-        lo, hi = np.maximum(a.lo, b.lo), np.minimum(a.hi, b.hi)
-        lo[wrap], hi[wrap] = a.lo[wrap], a.hi[wrap]
-        ends = [f for f in self.layout.surface(lo, hi, a.region, n) if f.side == "xyz"[wrap] + "max"]
-        if not ends:
+        else:
+            lo, hi = np.maximum(a.lo, b.lo), np.minimum(a.hi, b.hi)
+            lo[wrap], hi[wrap] = a.lo[wrap], a.hi[wrap]
+            side = "xyz"[wrap] + "max"
+            ends = [f for f in self.layout.surface(lo, hi, a.region, n) if f.side == side]
+            facet = joined(ends) if ends else None
+        if facet is None:
             return None
-        end = joined(ends)
-        image = end.x.copy()
-        image[:, wrap] = b.lo[wrap]
-        keep = self.layout.region(image) == b.region
-        facet = Facet(end.x[keep], end.w[keep], end.normal[keep], None, b.region)
-        return (facet, dataclasses.replace(facet, x=image[keep])) if keep.any() else None
+        image = facet.x.copy()
+        if wrap is not None:
+            image[:, wrap] = b.lo[wrap]
+        keep = a.holds(facet.x) & b.holds(image)
+        if wrap is not None:
+            keep &= self.layout.region(image) == b.region
+        shared = Facet(facet.x[keep], facet.w[keep], facet.normal[keep], None, b.region)
+        return (shared, dataclasses.replace(shared, x=image[keep])) if keep.any() else None
 
     def mosaic(self, patches: Sequence[Patch]) -> Mosaic:
         """This partition as plain data, with a patch for each of `cells`."""
@@ -134,7 +155,12 @@ class Partition:
         return Mosaic(self.layout, axes, cuts, children, leaves, regions, boxes, tuple(patches))
 
     def _cells(self, lo: np.ndarray, hi: np.ndarray) -> list[Cell]:
-        return [Cell(self.layout, lo, hi, region) for region in self.layout.regions_in(lo, hi)]
+        counts = {r: self.layout.islands(lo, hi, r) for r in self.layout.regions_in(lo, hi)}
+        return [
+            Cell(self.layout, lo, hi, region, island if count > 1 else None)
+            for region, count in counts.items()
+            for island in range(count)
+        ]
 
 
 def joined(facets: Sequence[Facet]) -> Facet:

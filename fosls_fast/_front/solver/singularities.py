@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from torch import Tensor
 from ..._lsq.patch import Modes
 from ..._physics.singular import Poles, Powers, Wedge, corner_terms, exponents, isotropic_axes
 from ..._problems.breaks import breaks
-from ..._problems.conditions import Dirichlet, Periodic
+from ..._problems.conditions import Dirichlet, Neumann, Periodic
 from ..._problems.conductivity import eigenpairs, is_uniform
 from ..._problems.data import At, evaluate, varies
 from ..._problems.geometry import Sector, Vertex
@@ -21,7 +23,7 @@ from ..._problems.problems import Problem
 from .partition import Cell
 
 NEAR = 0.6  # a point counts if it is within this many cell diameters
-MOST = 10  # corners a cell, nearest first
+MOST = 8  # corners a cell, nearest first
 
 
 class Corner(NamedTuple):
@@ -89,7 +91,8 @@ class Singularities:
             corner, g = self.corners[own[k]], self.axes[own[k]]
             if (cut := self._free_ray(cell, corner)) is not None:
                 turned = -g * abs(g @ cut) / (g @ cut) / abs(z[:, k]).max()
-                terms = [(*t, i) for t in corner.terms if t[0] < 1.1 + degree / 4 for i in (0, 1)]
+                highest = 1.1 + degree / 4 if distance[k] < 0.15 else 2.1
+                terms = [(*t, i) for t in corner.terms if t[0] < highest for i in (0, 1)]
                 yield Source(corner.point, turned, corner.conductivity, terms)
 
     def _free_ray(self, cell: Cell, corner: Corner) -> np.ndarray | None:
@@ -158,13 +161,16 @@ class Singularities:
     def _data_breaks(self) -> Iterator[Vertex]:
         if self.problem.dimension != 2:
             return
-        for curve, side, region in getattr(self.layout, "walls", list)():
-            if not any(map(varies, vars(self.problem.boundary[side]).values())):
-                continue
-            for s in breaks(lambda s, curve=curve, side=side: self._data(side, curve(s))):  # type: ignore[misc]
-                before, point, after = curve(s + np.array([-1e-6, 0, 1e-6]))
-                angle = float(np.angle((after - before) @ [1, 1j]))
-                yield Vertex(point, [Sector(angle, angle + np.pi, region, side, side)])
+        for side, _, place in self.layout.walls():
+            if any(map(varies, vars(self.problem.boundary[side]).values())):
+                found = np.array(breaks(functools.partial(self._along, side, place)))
+                for point, normal in zip(*place(found), strict=True) if len(found) else ():
+                    angle = math.atan2(normal[1], normal[0]) + np.pi / 2
+                    region = int(self.layout.region(point[None])[0])
+                    yield Vertex(point, [Sector(angle, angle + np.pi, region, side, side)])
+
+    def _along(self, side: str, place: Callable[..., tuple], s: np.ndarray) -> np.ndarray:
+        return self._data(side, place(s)[0])
 
     def _corners(self, vertex: Vertex) -> Iterator[Corner]:
         for chain in _chains(vertex.sectors):
@@ -177,11 +183,16 @@ class Singularities:
             jump = fixed == [True, True] and self._jump(vertex.point, chain)
             usable = [wedge for wedge in wedges if wedge is not None]
             roots = exponents(usable, (fixed[0], fixed[1]) if fixed else None)
+            # Robin and curved sides add the exponents one higher.
+            plain = not self.layout.spheres and all(
+                isinstance(condition, Dirichlet | Neumann) for condition in conditions
+            )
+            terms = corner_terms(roots if plain else np.concatenate([roots, roots + 1]), jump)
             for sector, conductivity in usable:
                 starts = [s.start for s in vertex.sectors if s.region == sector.region]
                 width = min((start - sector.stop + 1e-9) % (2 * np.pi) for start in starts)
                 gap = sector.stop, sector.stop + width
-                yield Corner(vertex.point, sector.region, conductivity, gap, corner_terms(roots, jump))
+                yield Corner(vertex.point, sector.region, conductivity, gap, terms)
 
     def _wedge(self, point: np.ndarray, sector: Sector) -> Wedge | None:
         """None at a cusp, and where the tensor is so anisotropic that freezing it says nothing."""

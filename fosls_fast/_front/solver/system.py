@@ -37,13 +37,12 @@ class Joint(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """A cell's patch and rows. `x` is the points of all its blocks, then of its joints."""
+    """A cell's patch and rows."""
 
     collocator: Collocator
     patch: Patch
     blocks: list[Block]  # the interior, then the walls
     joints: list[Joint]
-    x: Tensor
 
     @property
     def interior(self) -> Block:
@@ -72,16 +71,21 @@ class System:
         self.operator, self.resources, self.singularities = operator, resources, singularities
         self.cells, d = partition.cells, operator.problem.dimension
         degrees = {cell: DEGREES[d - 1][partition.levels[cell] - coarser] for cell in self.cells}
+        patches = {
+            cell: resources.cached((singularities, cell, degree), self._patch, cell, degree)
+            for cell, degree in degrees.items()
+        }
+        rims = {cell: _rim_points(patches[cell], degrees[cell]) for cell in self.cells}
         shared: dict[Cell, list[tuple[Contact, int, Facet]]] = {cell: [] for cell in self.cells}
         for contact in partition.contacts():
-            n = points_for(max(degrees[contact.a], degrees[contact.b]), d)
+            n = max(rims[contact.a], rims[contact.b])
             facets = resources.cached((contact, n), partition.facets, contact, n)
             for cell, facet in zip(contact, facets or (), strict=False):
                 shared[cell].append((contact, n, facet))
         gauges = self._gauges({cell: [entry[0] for entry in shared[cell]] for cell in self.cells})
         self.parts: list[Part] = []
         for cell in self.cells:
-            key = operator, cell, gauges[cell], degrees[cell]
+            key = operator, cell, gauges[cell], degrees[cell], patches[cell]
             joints = tuple(entry[:2] for entry in shared[cell])
             self.parts.append(resources.cached((key, joints), self._part, key, shared[cell]))
         self.mosaic = partition.mosaic([part.patch for part in self.parts])
@@ -129,28 +133,30 @@ class System:
         ties = [(joint.contact, joint.weights.flatten().to(device)) for joint in part.joints]
         return Element(torch.cat(matrices), ties, RIDGE)
 
-    def _part(
-        self, key: tuple[Operator, Cell, Gauge, int], shared: list[tuple[Contact, int, Facet]]
-    ) -> Part:
-        self.resources.check_time()
-        collocator, patch, blocks = self.resources.cached(key, self._own_rows, *key)
-        joints = [Joint(contact, *collocator.joint(facet)) for contact, _, facet in shared]
-        x = torch.cat([*(block.x for block in blocks), *(joint.block.x for joint in joints)])
-        return Part(collocator, patch, blocks, joints, x)
-
-    def _own_rows(
-        self, operator: Operator, cell: Cell, gauge: Gauge, degree: int
-    ) -> tuple[Collocator, Patch, list[Block]]:
-        layout, d = operator.problem.layout, operator.problem.dimension
-        collocator, n = Collocator(operator, cell, gauge, degree), points_for(degree, d)
-        box = cell.lo, cell.hi, cell.region, n
-        x, w = self.resources.cached((cell, n, "volume"), layout.quadrature, *box)
-        walls = self.resources.cached((cell, n, "surface"), layout.surface, *box)
-        blocks = [collocator.interior(x, w), *collocator.walls(walls)]
+    def _patch(self, cell: Cell, degree: int) -> Patch:
+        d = len(cell.centre)
         frequencies, phases = sine_layer(d, degree, self.resources.seed)
         frequencies = frequencies @ torch.from_numpy(cell.frame)
-        modes = self.resources.cached((self.singularities, cell, degree), self.singularities.modes, cell, degree)
-        return collocator, Patch(torch.tensor(cell.centre), frequencies, phases, 1 + d, modes), blocks
+        modes = self.singularities.modes(cell, degree)
+        return Patch(torch.tensor(cell.centre), frequencies, phases, 1 + d, modes)
+
+    def _part(
+        self,
+        key: tuple[Operator, Cell, Gauge, int, Patch],
+        shared: list[tuple[Contact, int, Facet]],
+    ) -> Part:
+        self.resources.check_time()
+        collocator, patch = Collocator(*key[:4]), key[4]
+        blocks = self.resources.cached(key, self._blocks, collocator, patch)
+        joints = [Joint(contact, *collocator.joint(facet)) for contact, _, facet in shared]
+        return Part(collocator, patch, blocks, joints)
+
+    def _blocks(self, collocator: Collocator, patch: Patch) -> list[Block]:
+        cell, degree = collocator.cell, collocator.degree
+        n, rim = points_for(degree, len(cell.centre)), _rim_points(patch, degree)
+        inside = self.resources.cached((cell, n, "volume"), cell.quadrature, n)
+        walls = self.resources.cached((cell, rim, "surface"), cell.surface, rim)
+        return [collocator.interior(*inside), *collocator.walls(walls)]
 
     def _gauges(self, contacts: dict[Cell, list[Contact]]) -> dict[Cell, Gauge]:
         """Weights each cell by its flux scale over that of its best path to a fixed temperature.
@@ -189,8 +195,13 @@ class System:
         reaction = operator.shift * capacity(medium, x).mean().item()
         length = ((3 / operator.scales.length) ** 2 + reaction / scale) ** -0.5
         ground = reaction * operator.scales.length**2
-        box = cell.lo, cell.hi, cell.region, 2
-        for facet in self.resources.cached((cell, 2, "surface"), problem.layout.surface, *box):
+        for facet in self.resources.cached((cell, 2, "surface"), cell.surface, 2):
             if facet.side and not isinstance(problem.boundary[facet.side], Neumann | Periodic):
                 ground = math.inf
         return length, scale, ground
+
+
+def _rim_points(patch: Patch, degree: int) -> int:
+    """Points along a cell's edge. Modes solve the equation, so only the edges can fix them."""
+    d, modes = len(patch.centre), sum(map(len, patch.modes))
+    return points_for(degree, d) + (modes // 3 if d == 2 else round(modes**0.5 / 3))

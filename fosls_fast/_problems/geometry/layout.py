@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from .arrays import as_points, cluster
 from .domains import Box, Domain, partition_of
 from .plane import Plane
-from .records import OUTSIDE, Array, Facet, Indices, Vertex
+from .records import OUTSIDE, Array, Facet, Indices, Vertex, Wall
 from .rules import Rule, groups, join, pick, sobol, sobol_blocks, tensor_rule
 
 _SPARSE = 0.1  # a domain that fills less of its bounding box is sampled without rejection
@@ -70,6 +70,10 @@ class Layout:
         """For pictures in 2-D: polylines [n, 2], each with its side, left and right region."""
         return self._parts.outline() if isinstance(self._parts, Plane) else []
 
+    def walls(self) -> list[Wall]:
+        """The smooth pieces of the domain's boundary."""
+        return self.domain.partition.walls()
+
     def region(self, x: ArrayLike) -> Indices:
         """The region at each point; OUTSIDE beyond rounding of the domain."""
         return self._parts.region(as_points(x, self.domain.dimension))
@@ -106,7 +110,7 @@ class Layout:
                 f"the domain has {len(sides)} sides and needs a boundary point on each, got {n}"
             )
         walls = defaultdict(list)
-        for wall in self.domain.partition.walls():
+        for wall in self.walls():
             walls[wall.side].append(wall)
         measures = np.array([sum(wall.measure for wall in walls[side]) for side in sides])
         running = np.round(np.cumsum(measures) / measures.sum() * (n - len(sides))).astype(int)
@@ -126,6 +130,18 @@ class Layout:
         if (filling := self._parts.filling(*box)) is None:
             return list(self._parts.regions_in(*box))
         return [] if filling == OUTSIDE else [filling]
+
+    def islands(self, lo: ArrayLike, hi: ArrayLike, region: int) -> int:
+        """In 2-D, the number of connected parts of a cell; otherwise 1."""
+        box = _box(lo, hi)
+        if isinstance(self._parts, Plane) and self._parts.filling(*box) is None:
+            return max(self._parts.islands(*box, region)) + 1
+        return 1
+
+    def island(self, lo: ArrayLike, hi: ArrayLike, region: int, x: Array) -> Indices:
+        """Which of several connected parts of a cell each of its points, or its boundary's, is in."""
+        assert isinstance(self._parts, Plane)
+        return self._parts.island(*_box(lo, hi), region, x)
 
     def quadrature(self, lo: ArrayLike, hi: ArrayLike, region: int, n: int) -> Rule:
         """Points [N, d] inside a cell and positive weights [N]; fit for collocation too."""

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from . import trapezoids
+from . import islands, trapezoids
 from .arrangement import Piece, arrange, vertices
 from .arrays import distinct, probes, subdivide
 from .edges import Arc, Edge, bounding_boxes, clip, coordinate, to_complex, to_xy
@@ -55,6 +55,16 @@ class Plane(Partition):
 
     def regions_in(self, lo: Array, hi: Array) -> list[int]:
         return sorted(self._trapezoids(lo, hi).keys() - {OUTSIDE})
+
+    @per_box
+    def islands(self, lo: Array, hi: Array, region: int) -> list[int]:
+        """The connected part that each of a cell's trapezoids belongs to."""
+        return islands.connect(self._trapezoids(lo, hi)[region], self.tol)
+
+    def island(self, lo: Array, hi: Array, region: int, x: Array) -> Indices:
+        """The connected part of a cell that each point belongs to."""
+        nearest = islands.nearest(self._trapezoids(lo, hi)[region], x)
+        return np.array(self.islands(lo, hi, region))[nearest]
 
     def quadrature(self, lo: Array, hi: Array, region: int, n: int) -> Rule:
         return trapezoids.integrate(self._trapezoids(lo, hi).get(region, []), n)
