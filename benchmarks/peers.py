@@ -1,10 +1,12 @@
 """What users write without this package, for a tanh network.
 
-A *task* is a function `task(push)` that returns a scalar loss. `push(inputs)` gives a network's
-output jet as a function `d(stream, output)` -> [N]. One task thus runs on every peer.
+A *task* is a function `task(push, data)` that returns a scalar loss, `data` being nested lists of
+arrays. `push(inputs)` gives a network's output jet as a function `d(stream, output)` -> [N]. One
+task thus runs on every peer. A peer is `make(net, task, data)` -> step() -> (loss, gradients).
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -93,7 +95,8 @@ def compiled(net, task, data, stacked=False):
     return torch_step(net, loss)
 
 
-def jitted(net, task, data, stacked=False):
+def jitted(net, task, data):
+    """XLA is faster with one product for each stream."""
     import jax
 
     jax.config.update("jax_enable_x64", True)
@@ -104,6 +107,9 @@ def jitted(net, task, data, stacked=False):
     @jax.jit
     @jax.value_and_grad
     def loss(parameters, arrays):
-        return task(lambda inputs: forward_mode(jax.numpy, parameters, inputs, stacked), arrays)
+        return task(lambda inputs: forward_mode(jax.numpy, parameters, inputs, False), arrays)
 
     return lambda: jax.block_until_ready(loss(parameters, arrays))
+
+
+COMPILED = {"jax": jitted, "compile": compiled, "compile-stacked": partial(compiled, stacked=True)}

@@ -67,7 +67,7 @@ struct Weights {
 
   // More groups reuse each weight more; fewer keep the streams in a nearer cache.
   int groups(const Seeds<T>& seeds) const {
-    const int slabs = 12;
+    const int slabs = size > 1 << 20 ? 24 : 12;
     return std::max(1, slabs / seeds.count);
   }
 };
@@ -146,9 +146,7 @@ class Tile {
       const Layer<T>& layer = net_.layers[l];
       const Matrix<T> z = kept_[l].z, h = kept_[l].h;
       const bool linear = layer.activation == Activation::none;
-      multiply(linear ? h : z, weights_.packed[l].forward, entering(l), layer.outputs, layer.inputs,
-               slabs(), false);
-      for (int g = 0, slab = 0; g < groups_; ++g, slab += streams()) {
+      const auto finish = [&](int g, int slab) {
         dispatch(layer.activation, [&](auto kind) {
           if constexpr (kind.value != Activation::none) {
             activate<kind.value>(h.from(slab, 0), z.from(slab, 0), layer.bias, layer.outputs, seeds,
@@ -157,7 +155,9 @@ class Tile {
             for (int i = 0; i < layer.outputs; ++i) h[slab][i] += layer.bias[i];
           }
         });
-      }
+      };
+      apply(linear ? h : z, weights_.packed[l].forward, entering(l), layer.outputs, layer.inputs,
+            finish);
     }
   }
 
@@ -165,19 +165,17 @@ class Tile {
   template <class Visit>
   void backward(Visit&& visit) {
     Matrix<T> dz = kept_.back().z;
-    for (int l = net_.depth - 1;; --l) {
+    for (int l = net_.depth - 1; l >= 0; --l) {
       visit(l, dz);
       if (!weights_.passes_back(l)) return;
       const int width = net_.layers[l].inputs;
-      const Matrix<T> dh = l ? scratch_[0] : input_;
-      multiply(dh, weights_.packed[l].transposed, dz, width, net_.layers[l].outputs, slabs(),
-               false);
-      if (l == 0) return;
-      dz = scratch_[1];
-      for (int g = 0, slab = 0; g < groups_; ++g, slab += streams()) {
-        activate_backward(dz.from(slab, 0), dh.from(slab, 0), kept_[l - 1].z.from(slab, 0), width,
-                          *seeds_, coefficients(g));
-      }
+      const Matrix<T> d = l ? scratch_[l % 2] : input_;
+      apply(d, weights_.packed[l].transposed, dz, width, net_.layers[l].outputs, [&](int g, int slab) {
+        if (l == 0) return;
+        activate_backward(d.from(slab, 0), kept_[l - 1].z.from(slab, 0), width, *seeds_,
+                          coefficients(g));
+      });
+      dz = d;
     }
   }
 
@@ -191,6 +189,21 @@ class Tile {
   }
 
  private:
+  // to = weight from, then finish(group, its first slab). A panel at a time, so that `finish`
+  // finds it in the first-level cache, unless all of `to` fits there or the weights are too large
+  // to read again.
+  template <class Finish>
+  void apply(Matrix<T> to, Matrix<T> weight, Matrix<T> from, int rows, int depth, Finish finish) {
+    const int count = streams();
+    const bool at_once = rows <= 32 || Index(rows) * depth > 1 << 15;
+    const int step = at_once ? groups_ : count % kBlockSlabs ? kBlockSlabs : 1;
+    for (int g = 0; g < groups_;) {
+      const int end = std::min(groups_, g + step), slab = g * count;
+      multiply(to.from(slab, 0), weight, from.from(slab, 0), rows, depth, (end - g) * count, false);
+      for (; g < end; ++g) finish(g, g * count);
+    }
+  }
+
   V* coefficients(int group) const { return coefficients_ + Index(group) * seeds_->terms; }
 
   struct Kept {

@@ -36,7 +36,8 @@ def jet(
     layers = Layers.of(net)
     seeds = Seeds.axes(_points(x, layers), second)
     out = push(layers, seeds, backend).mT
-    value, first, rest = out.split([1, seeds.first, len(seeds.products)], dim=2)
+    # Unlike `split`, this lets the caller change a part in place: safe, as nothing else reads `out`.
+    value, first, rest = out.unsafe_split_with_sizes([1, seeds.first, len(seeds.products)], 2)
     return Jet(value.squeeze(2), first, rest)
 
 
