@@ -43,8 +43,8 @@ FOSLS_INLINE void activate_units(Matrix<T> h, Matrix<T> z, const T* bias, const 
 }
 
 template <Activation A, class T>
-__attribute__((noinline)) void activate(Matrix<T> h, Matrix<T> z, const T* bias, int width, Seeds<T> seeds,
-              const Vector<T>* c) {
+__attribute__((noinline)) void activate(Matrix<T> h, Matrix<T> z, const T* bias, int width,
+                                        Seeds<T> seeds, const Vector<T>* c) {
   static constexpr T kNoBias[kUnits] = {};
   int i = 0;
   for (; i + kUnits <= width; i += kUnits) {
@@ -87,7 +87,8 @@ FOSLS_INLINE void backward_units(Matrix<T> d, Matrix<T> q, const Seeds<T>& seeds
 }
 
 template <class T>
-__attribute__((noinline)) void activate_backward(Matrix<T> d, Matrix<T> q, int width, Seeds<T> seeds, const Vector<T>* c) {
+__attribute__((noinline)) void activate_backward(Matrix<T> d, Matrix<T> q, int width,
+                                                 Seeds<T> seeds, const Vector<T>* c) {
   int i = 0;
   for (; i + kUnits <= width; i += kUnits) {
     backward_units<kUnits>(d.from(0, i), q.from(0, i), seeds, c);

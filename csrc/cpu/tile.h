@@ -170,11 +170,12 @@ class Tile {
       if (!weights_.passes_back(l)) return;
       const int width = net_.layers[l].inputs;
       const Matrix<T> d = l ? scratch_[l % 2] : input_;
-      apply(d, weights_.packed[l].transposed, dz, width, net_.layers[l].outputs, [&](int g, int slab) {
-        if (l == 0) return;
-        activate_backward(d.from(slab, 0), kept_[l - 1].z.from(slab, 0), width, *seeds_,
-                          coefficients(g));
-      });
+      apply(d, weights_.packed[l].transposed, dz, width, net_.layers[l].outputs,
+            [&](int g, int slab) {
+              if (l == 0) return;
+              activate_backward(d.from(slab, 0), kept_[l - 1].z.from(slab, 0), width, *seeds_,
+                                coefficients(g));
+            });
       dz = d;
     }
   }
