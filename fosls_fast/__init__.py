@@ -6,6 +6,7 @@ from ._front.losses.fosls import FoslsLoss
 from ._front.losses.heat import HeatLoss
 from ._front.pretrain import pretrain
 from ._front.sampling import sample, sample_boundary
+from ._front.solve import solve
 from ._front.train import History, train
 from ._kernels import MLP, Jet, Sine, backend_info, jet
 from ._physics.given import Ansatz
@@ -51,5 +52,6 @@ __all__ = [
     "pretrain",
     "sample",
     "sample_boundary",
+    "solve",
     "train",
 ]

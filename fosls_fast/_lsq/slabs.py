@@ -86,4 +86,6 @@ class Slabs:
 
     def _basis(self, s: Tensor) -> Tensor:
         """The Lagrange polynomials [len(s), order] at s in [-1, 1]."""
-        return torch.from_numpy(legendre.legvander(s.numpy(), self.order - 1)) @ _gauss(self.order)[2]
+        return (
+            torch.from_numpy(legendre.legvander(s.numpy(), self.order - 1)) @ _gauss(self.order)[2]
+        )

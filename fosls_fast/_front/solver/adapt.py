@@ -26,7 +26,9 @@ class Solver:
     def __init__(self, problem: Problem, tol: float, resources: Resources) -> None:
         self.problem, self.tol, self.resources = problem, tol, resources
         base, partition = Operator(problem, Scales.of(problem)), first_partition(problem, tol)
-        self.timeline = Timeline(base, partition, resources, tol) if isinstance(problem, Heat) else None
+        self.timeline = (
+            Timeline(base, partition, resources, tol) if isinstance(problem, Heat) else None
+        )
         self.stages: list[Stage] = (
             self.timeline.stages if self.timeline else [Steady(base, partition, resources, tol)]
         )
@@ -51,9 +53,19 @@ class Solver:
             self.best = self._solution()
         if os.environ.get("TRACE"):
             import time
-            print(f"  {time.monotonic() - self.resources._deadline + self.resources.seconds:6.2f} est {verdict.error:.1e} early {verdict.early:.0e} flux {verdict.flux_error:.1e}", self.tracer(self._solution()) if hasattr(self, "tracer") else "")
+
+            print(
+                f"  {time.monotonic() - self.resources._deadline + self.resources.seconds:6.2f} est {verdict.error:.1e} early {verdict.early:.0e} flux {verdict.flux_error:.1e}",
+                self.tracer(self._solution()) if hasattr(self, "tracer") else "",
+            )
             for s in self.stages:
-                print("      ", len(s.partition.cells), np.bincount(list(s.partition.levels.values())), s.operators[0].exponent, {k: float(f"{v:.1e}") for k, v in s.debug.items()})
+                print(
+                    "      ",
+                    len(s.partition.cells),
+                    np.bincount(list(s.partition.levels.values())),
+                    s.operators[0].exponent,
+                    {k: float(f"{v:.1e}") for k, v in s.debug.items()},
+                )
         return verdict
 
     def _meet_tolerance(self) -> None:

@@ -41,7 +41,9 @@ class Snapshots:
         if self.rates is not None:
             weights = torch.cat([weights, self.rates[cell]], 1)
         x = torch.cat([block.x for block in blocks])
-        jets = self.system.parts[cell].patch.jets(x, weights, True).split([len(b.x) for b in blocks])
+        jets = (
+            self.system.parts[cell].patch.jets(x, weights, True).split([len(b.x) for b in blocks])
+        )
         rows = []
         for block, jet in zip(blocks, jets, strict=True):
             r = block.a.flatten(2) @ jet[:, : block.a.shape[2], :, :m].flatten(1, 2)
@@ -195,7 +197,9 @@ def overlooked(solution: Snapshots, check: Check, attention: Tensor, tol: float)
         count = count // 4 + len(problem.boundary)
         corners = system.singularities.points.reshape(-1, problem.dimension)
         facets: dict[int, list[Facet]] = defaultdict(list)
-        for f in resources.cached("wall probes", problem.layout.sample_boundary, count, resources.seed):
+        for f in resources.cached(
+            "wall probes", problem.layout.sample_boundary, count, resources.seed
+        ):
             for i, index in system.mosaic.groups(torch.from_numpy(f.x)) if f.side in timed else ():
                 k = index.numpy()  # less those at corners, where modes rightly blow up
                 apart = np.linalg.norm(f.x[k, None] - corners, axis=2).min(1, initial=np.inf)
@@ -213,5 +217,14 @@ def overlooked(solution: Snapshots, check: Check, attention: Tensor, tol: float)
             size = (peak * block.w[0]).sqrt() / max(tol, 1e-10)
             if (peak > 1e2 * seen and size > 0.3) or (peak > 1e5 * seen and size > 1e-3):
                 missed.append(i)
-                if __import__("os").environ.get("TRACE"): print("   missed", kind, float(peak/seen), float(size), block.x[((r*r).sum(1)@attention).argmax()].numpy(), system.cells[i].lo, system.cells[i].hi)
+                if __import__("os").environ.get("TRACE"):
+                    print(
+                        "   missed",
+                        kind,
+                        float(peak / seen),
+                        float(size),
+                        block.x[((r * r).sum(1) @ attention).argmax()].numpy(),
+                        system.cells[i].lo,
+                        system.cells[i].hi,
+                    )
     return sorted(set(missed))

@@ -96,7 +96,9 @@ class Collocator:
             if not penalty:
                 return rows
             least = residuals.parallel_flux(self.medium, at, jet, self.operator.scales.strongest)
-            return torch.cat([rows, least[:, None] * (penalty * self.scales[0] / self.scales[1])], 1)
+            return torch.cat(
+                [rows, least[:, None] * (penalty * self.scales[0] / self.scales[1])], 1
+            )
 
         a, b, rate = self._rows(residual, x, weight)
         local = torch.ones_like(b)
@@ -131,7 +133,9 @@ class Collocator:
         share = inflow * self.gauge.scale / (self.gauge.length * weight)  # 0 Dirichlet, 1 Neumann
         local = (1 - share * (1 - self.local))[:, None]
         timed = any(map(varies, vars(condition).values()))
-        return Block(x, w, a, b, local, heat, None, self._varying(residual, x, weight) if timed else None)
+        return Block(
+            x, w, a, b, local, heat, None, self._varying(residual, x, weight) if timed else None
+        )
 
     def joint(self, facet: Facet) -> tuple[Block, Tensor]:
         """The rows w·(u, σ·n) that meet another cell's, and their weights w [N, 2]."""
@@ -185,4 +189,6 @@ class Collocator:
 
 def points_for(degree: int, dimension: int) -> int:
     """Gauss points along each axis: about twice as many in all as a patch has sines."""
-    return 2 * math.ceil((degree * (1.5, 1.15, 1.0)[dimension - 1] + (2, 1.5, 1)[dimension - 1]) / 2)
+    return 2 * math.ceil(
+        (degree * (1.5, 1.15, 1.0)[dimension - 1] + (2, 1.5, 1)[dimension - 1]) / 2
+    )

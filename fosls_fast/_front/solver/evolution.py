@@ -116,7 +116,9 @@ class Evolution:
             vectors = vectors - self.basis @ (self.basis.T @ vectors)
             left, values, _ = torch.linalg.svd(vectors, full_matrices=False)
             new = left[:, values > max(cutoff * values[0], 1e-13 * scale)]
-            new = new[:, : min(MOST_SHAPES - self.shapes[0].shape[1], len(new) - self.basis.shape[1])]
+            new = new[
+                :, : min(MOST_SHAPES - self.shapes[0].shape[1], len(new) - self.basis.shape[1])
+            ]
             if not new.shape[1]:
                 break
             new = torch.linalg.qr(new - self.basis @ (self.basis.T @ new)).Q
@@ -129,7 +131,9 @@ class Evolution:
 
     def _images(self, vectors: Tensor) -> list[Tensor]:
         targets = []
-        for part, q in zip(self.system.parts, (vectors / self.root).split(self.counts), strict=True):
+        for part, q in zip(
+            self.system.parts, (vectors / self.root).split(self.counts), strict=True
+        ):
             assert part.interior.rate is not None
             target = q.new_zeros(*part.interior.b.shape, q.shape[1])
             target[:, 0] = part.interior.rate[:, None] * q
@@ -185,7 +189,9 @@ class Evolution:
 
 def _weighted(vectors: Tensor, amplitudes: Tensor, weights: Tensor) -> Tensor:
     """As few columns as `vectors` has, with the same spread as all its weighted combinations."""
-    return vectors @ torch.linalg.qr((amplitudes * weights.sqrt()[..., None]).flatten(0, 1), "r").R.T
+    return (
+        vectors @ torch.linalg.qr((amplitudes * weights.sqrt()[..., None]).flatten(0, 1), "r").R.T
+    )
 
 
 def data_edges(problem: Heat) -> Tensor:

@@ -137,7 +137,10 @@ def _data_breaks(operator: Operator, cell: Cell, axis: int) -> list[float]:
                 at = operator.at(x)._replace(u=x.new_full((len(x),), operator.scales.offset))
                 frame = eigenpairs(medium.conductivity, at)
                 columns = [frame.values.log().sum(1), capacity(medium, x).log()]
-                columns += [evaluate(medium.source, "source", at), evaluate(initial, "initial", At(x))]
+                columns += [
+                    evaluate(medium.source, "source", at),
+                    evaluate(initial, "initial", At(x)),
+                ]
                 columns += frame.times(torch.ones_like(x)).unbind(1)
                 values[inside] = torch.stack(columns, 1).numpy()
             return values.reshape(len(s), -1)

@@ -44,7 +44,9 @@ class Resources:
 
         return claim
 
-    def cached(self, key: Hashable, make: Callable[..., T], *arguments: Any, size: int = 16384) -> T:
+    def cached(
+        self, key: Hashable, make: Callable[..., T], *arguments: Any, size: int = 16384
+    ) -> T:
         """`make(*arguments)`, or what it gave before under the same key."""
         if key in self._cache:
             self._cache.move_to_end(key)

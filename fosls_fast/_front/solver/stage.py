@@ -84,7 +84,10 @@ class Stage(ABC):
         check, parts = self.attempt.check, self.attempt.solution.system.parts
         drive = best.penalty**2 * check.flux.sum().sqrt() * self.scales.length
         scale = min(part.collocator.gauge.scale for part in parts)
-        if self.error < 1e3 * self.tol and drive / scale > 0.1 * self.tol * check.variance.sum().sqrt():
+        if (
+            self.error < 1e3 * self.tol
+            and drive / scale > 0.1 * self.tol * check.variance.sum().sqrt()
+        ):
             self.operators[0] = dataclasses.replace(best, penalty=best.penalty / 8)
 
     def system(self, operator: Operator, coarser: int = 0) -> System:

@@ -45,13 +45,17 @@ class Steady(Stage):
             u = field(solution)(x)[:, 0]
             change, step = (u - system.operator.u(x)).square().mean().sqrt(), 1.0
             if change <= max(0.1 * self.tol * u.std(), 0.03 * misfit, 1e-13 * u.abs().max()):
-                return solution, dataclasses.replace(operator, state=Blend(((1.0, field(solution)),)))
+                return solution, dataclasses.replace(
+                    operator, state=Blend(((1.0, field(solution)),))
+                )
             while True:
                 trial = blend.towards(field(solution), step)
                 try:
                     candidate = self.system(dataclasses.replace(operator, state=trial))
                     # The rows' scales move with u, so the misfit need not fall at every step.
-                    if (new := _misfit(candidate)) < 2 * misfit or (not blend.terms and step < 1e-3):
+                    if (new := _misfit(candidate)) < 2 * misfit or (
+                        not blend.terms and step < 1e-3
+                    ):
                         break
                     cause = "no step along the Gauss-Newton direction lowers the residual"
                 except ValueError as error:

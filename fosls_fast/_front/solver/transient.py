@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._lsq.slabs import Slabs
+from ..._physics.scales import Scales
 from ..._problems.data import At, evaluate
 from ..._problems.problems import Heat
 from ..._results.patchwork import History, Window
@@ -27,11 +28,15 @@ from .system import System
 RATIO = 50  # of a window's last time to its first
 
 
+def earliest_time(duration: float, scales: Scales) -> float:
+    """A thousandth of the duration or of the decay time across the domain, whichever is shorter."""
+    return 1e-3 * min(duration, scales.diffusion_time / math.pi**2)
+
+
 class Timeline:
     """The stages of a transient, earliest first.
 
-    Errors count with t spread evenly, and spread logarithmically from `earliest`: a thousandth
-    of the duration or of the slowest decay time across the domain, whichever is shorter.
+    Errors count with t spread evenly, and spread logarithmically from `earliest`.
     """
 
     def __init__(
@@ -40,7 +45,7 @@ class Timeline:
         assert isinstance(base.problem, Heat)
         self.problem, self.duration = base.problem, base.problem.duration
         self.base, self.partition, self.resources, self.tol = base, partition, resources, tol
-        self.earliest = 1e-3 * min(self.duration, base.scales.diffusion_time / math.pi**2)
+        self.earliest = earliest_time(self.duration, base.scales)
         self.edges = data_edges(self.problem)
         span = self.duration / self.earliest
         count = math.ceil(math.log(span, RATIO))
@@ -136,6 +141,9 @@ class Span(Stage):
             system,
             [torch.cat(pair, 1) for pair in zip(window.weights(times), step, strict=True)],
             torch.cat([times, times.new_tensor([self.start])]),
-            [torch.cat([w, shift * s], 1) for w, s in zip(window.weights(times, True), step, strict=True)],
+            [
+                torch.cat([w, shift * s], 1)
+                for w, s in zip(window.weights(times, True), step, strict=True)
+            ],
             memory,
         )

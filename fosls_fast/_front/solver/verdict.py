@@ -82,9 +82,13 @@ def _share(stage: Stage, attention: Tensor, flux_size: float) -> Share:
     if check.flux_gain > 30 and not stage.least_flux:  # parallel fluxes that no row holds
         slack = scales.anisotropy ** (1 - operator.exponent)
         loose = math.sqrt(check.residual.squares.sum(0) @ attempt.log) / flux_size
-        flux_error = max(flux_error, min(0.1 * slack * loose * scales.anisotropy**operator.exponent, 1.0))
-    stage.debug = dict(gap=gap, ratio=ratio, res=residual, floor=floor, gain=check.gain, fgain=check.flux_gain)
+        flux_error = max(
+            flux_error, min(0.1 * slack * loose * scales.anisotropy**operator.exponent, 1.0)
+        )
+    stage.debug = dict(
+        gap=gap, ratio=ratio, res=residual, floor=floor, gain=check.gain, fgain=check.flux_gain
+    )
     return Share(error, flux_error, residual, attention, slack)
 
 
-SAFETY, FLOOR = 2.0, 0.3
+SAFETY, FLOOR = 3.0, 0.3
