@@ -70,15 +70,20 @@ def slope(
 
 
 def find_jump(
-    function: Callable[[Tensor], Tensor], inside: Callable[[Tensor], Tensor], points: Tensor
+    function: Callable[[Tensor], Tensor],
+    inside: Callable[[Tensor], Tensor],
+    points: Tensor,
+    least: float,
 ) -> Tensor | None:
-    """A point at which `function` [N, D] -> [N, C] jumps, sought by bisection between `points`."""
+    """A point at which `function` [N, D] -> [N, C] jumps by more than `least`.
+
+    It is sought by bisection between neighbours in `points`.
+    """
     a, b = points, points.roll(1, 0)
     fa, fb = function(a), function(b)
-    size = fa.abs().amax(0).clamp(min=1e-300)
 
     def gap(p: Tensor, q: Tensor) -> Tensor:
-        return ((p - q).abs() / size).amax(1, keepdim=True)
+        return (p - q).abs().amax(1, keepdim=True)
 
     for _ in range(26):
         middle = (a + b) / 2
@@ -88,4 +93,4 @@ def find_jump(
         a, fa = torch.where(left, a, middle), torch.where(left, fa, fm)
         b, fb = torch.where(left, middle, b), torch.where(left, fm, fb)
     worst = gap(fa, fb)[:, 0]
-    return a[worst.argmax()] if worst.max() > 1e-4 else None
+    return a[worst.argmax()] if worst.max() > least else None

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .._kernels import Jet
-from .._lsq.derivatives import Pairs, derive, product
+from .._lsq.derivatives import Pairs, derive, find_jump, product
 from .._problems.data import At, evaluate
 from .._problems.problems import Heat, Problem
+from .classical import strictly_in
+from .fronts import Front, fronts
 from .inputs import Inputs, is_box, quenched_sides
 from .series import Series
 from .units import Units
@@ -63,6 +65,8 @@ class Form:
     fluxes: int = 0
     initial: Series | None = None
     walls: tuple[Wall, ...] = ()
+    fronts: tuple[Front, ...] = ()
+    inputs: Inputs | None = None
 
     def __call__(self, points: Tensor) -> Tensor:
         units, x, t = self.units, points[:, 0], points[:, -1]
@@ -71,23 +75,38 @@ class Form:
         if self.initial is not None:
             g = g + self._memory(t) * (self.initial(points[:, :-1]) - units.offset)
             d = d * (1 - self._memory(t))
+        for conductivity, value, slope in self._layers(x, t):
+            g, flux = g + value, flux + conductivity * slope
         for wall, other in zip(self.walls, self.walls[::-1], strict=True):
-            value, slope = wall.layer(x, t)
-            g, flux = g + value, flux + wall.conductivity * slope
             if wall.data is not None:
                 g = g + wall.shape(x, other) * (wall.data(t[:, None]) - self._reached(wall, t))
                 if wall.dirichlet:  # D vanishes here, and is flat at the far end
                     d = d * (1 - ((x - wall.far) / (wall.x - wall.far)) ** 2)
-        size = torch.full_like(t, units.conductivity * units.spread / units.flux_length)
-        return torch.stack([g, *[flux] * self.fluxes, d, *[size] * self.fluxes], 1)
+        steepness = [torch.full_like(t, 1 / units.scale)] * self.fluxes
+        if self.fluxes and self.inputs is not None:
+            for i, eta, width in self.inputs.layers(points):  # whose flux grows like 1/√t
+                steepness[i] = steepness[i] + torch.exp(-(eta**2)) / width
+        sizes = [units.conductivity * units.spread * each for each in steepness]
+        return torch.stack([g, *[flux] * self.fluxes, d, *sizes], 1)
 
     def _memory(self, t: Tensor) -> Tensor:
         return torch.exp(-t / self.units.pace)
 
+    def _layers(self, x: Tensor, t: Tensor) -> Iterator[tuple[float, Tensor, Tensor]]:
+        """The conductivity, value and slope of each singular part of G."""
+        for wall in self.walls:
+            yield wall.conductivity, *wall.layer(x, t)
+        for front in self.fronts:
+            fade = torch.exp(-((t / self.units.pace) ** 2))  # flat while the front is sharp
+            value, slope = front.layer(x, t)
+            yield front.conductivity, fade * value, fade * slope
+
     def _reached(self, wall: Wall, t: Tensor) -> Tensor:
         """The value or slope at a wall of G without its shapes."""
-        x, order = t.new_full((1,), wall.x), int(not wall.dirichlet)
-        total = sum(each.layer(x, t)[order] for each in self.walls) + t.new_zeros(())
+        x = t.new_full((1,), wall.x)
+        total = t.new_zeros(())
+        for _, value, slope in self._layers(x, t):
+            total = total + (value if wall.dirichlet else slope)
         level = self.units.offset * wall.dirichlet
         if self.initial is not None:
             f = self.initial if wall.dirichlet else self.initial.derivative(0)
@@ -101,22 +120,47 @@ def library_trial(problem: Problem, units: Units, fluxes: int) -> Trial:
     Without flux outputs a rod's Neumann ends are among them, through inputs that are flat there.
     """
     meets = [f"{'xyz'[axis]}{end}" for axis in problem.periodic for end in ("min", "max")]
+    rod = problem.dimension == 1 and is_box(problem)
+    inner = fronts(problem) if isinstance(problem, Heat) and rod and not problem.periodic else ()
+    if isinstance(problem, Heat):
+        _require_continuous(problem, inner, units)
     if not isinstance(problem, Heat) or not is_box(problem):
         return Trial(Inputs.of(problem, units), Form(units, fluxes), tuple(meets))
-    rod = problem.dimension == 1
     quenched = [] if rod else quenched_sides(problem, units)
-    initial = None if quenched else _initial(problem, units)
-    ends = walls(problem, initial, units.spread, slopes=not fluxes) if rod else ()
+    initial = None if quenched else _initial(problem, inner, units)
+    ends = walls(problem, initial, inner, units.spread, slopes=not fluxes) if rod else ()
     built = [wall for wall in ends if wall.data is not None]
     inputs = Inputs.of(problem, units, [w.side for w in built if not w.dirichlet], quenched)
     meets += [wall.side for wall in built] + ["initial"] * (initial is not None)
-    return Trial(inputs, Form(units, fluxes, initial, ends), tuple(meets))
+    return Trial(inputs, Form(units, fluxes, initial, ends, inner, inputs), tuple(meets))
 
 
-def _initial(problem: Heat, units: Units) -> Series | None:
-    """The initial state as a series, if it is smooth, across periodic sides too."""
+def _remainder(problem: Heat, inner: tuple[Front, ...], x: Tensor) -> Tensor:
+    """The initial state less its fronts."""
+    sharp = (torch.where(x[:, 0] > f.x, f.jump + f.kink * (x[:, 0] - f.x), 0) for f in inner)
+    return evaluate(problem.initial, "initial", At(x)) - sum(sharp)
+
+
+def _require_continuous(problem: Heat, inner: tuple[Front, ...], units: Units) -> None:
+    if not callable(problem.initial):
+        return
+    jump = find_jump(
+        lambda x: (_remainder(problem, inner, x)[:, None] - units.offset) / units.spread,
+        lambda x: strictly_in(problem.domain, x),
+        torch.from_numpy(problem.layout.sample(1024, 0)),
+        0.02,
+    )
+    if jump is not None:
+        raise ValueError(
+            f"initial jumps near x = {jump.tolist()}, and a smooth network would lose heat there unseen; "
+            "use solve, or smooth the jump"
+        )
+
+
+def _initial(problem: Heat, inner: tuple[Front, ...], units: Units) -> Series | None:
+    """The initial state less its fronts as a series, if it is smooth, across periodic sides too."""
     lo, hi = (bound.tolist() for bound in problem.domain.bounds)
-    series = Series.fit(lambda x: evaluate(problem.initial, "initial", At(x)), lo, hi)
+    series = Series.fit(lambda x: _remainder(problem, inner, x), lo, hi)
     if series is None:
         return None
     for axis in problem.periodic:

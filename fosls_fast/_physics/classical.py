@@ -89,10 +89,10 @@ def conductivity_jump(problem: Problem, u: float) -> Tensor | None:
         t = x.new_zeros(len(x)) if is_nonlinear(conductivity) else None
         matrix = _matrix(conductivity, At(x, t, x.new_full((len(x),), u))).flatten(1)
         trace = matrix[:, :: problem.dimension + 1].sum(1, keepdim=True)
-        return torch.cat([trace.log(), 2 + matrix / trace], 1)
+        return torch.cat([trace.log(), matrix / trace], 1)
 
     points = torch.from_numpy(problem.layout.sample(2048, 0))
-    return find_jump(entries, lambda x: strictly_in(problem.domain, x), points)
+    return find_jump(entries, lambda x: strictly_in(problem.domain, x), points, 1e-3)
 
 
 def strictly_in(domain: Domain, x: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ def given_trial(problem: Heat, units: Units, ansatz: Ansatz) -> Trial:
     for name, side in sides.items():
         if _check_side(problem, units, form, name, *side):
             flat.append(name)
-    _require_smooth(problem, form, points)
+    _require_smooth(problem, form, points, units)
     held = [name for name, c in problem.boundary.items() if isinstance(c, Dirichlet | Periodic)]
     return Trial(Inputs.of(problem, units, flat), form, ("initial", *held, *flat))
 
@@ -118,7 +118,7 @@ def _check_side(
     aligned = _rms(inflow(along)) < 1e-9 * units.conductivity
     if not (isinstance(condition, Neumann) and is_box(problem) and aligned):
         return False  # left to a penalty
-    length = min(units.length, units.flux_length)
+    length = units.scale
     misfit = boundary(condition, at, g.value[:, 0], inflow(g), length, units.conductivity)
     leak = inflow(d) * length / units.conductivity
     _require_small(misfit, leak, units, what, "have no slope across it")
@@ -192,21 +192,17 @@ def _require_derivatives(problem: Heat, form: GivenForm, points: Tensor) -> None
                 )
 
 
-def _require_smooth(problem: Heat, form: GivenForm, points: Tensor) -> None:
+def _require_smooth(problem: Heat, form: GivenForm, points: Tensor, units: Units) -> None:
     """A kink in x is a line source that no residual at points can see."""
-    spans = (points.amax(0) - points.amin(0))[:-1]
 
-    def level_and_slopes(p: Tensor, k: int) -> Tensor:
+    def levels_and_slopes(p: Tensor) -> Tensor:
         jet = derive(form, p)
-        slopes = jet.first[:, k, :-1] * spans + 1e-6 * jet.value[:, k, None].abs()
-        return torch.cat([jet.value[:, k, None], slopes], 1)
+        slopes = jet.first[:, :, :-1].flatten(1) * units.scale
+        return torch.cat([jet.value, slopes], 1) / units.spread
 
-    for k, name in enumerate("GD"):
-        kink = find_jump(
-            lambda p, k=k: level_and_slopes(p, k), lambda p: _inside(problem, p), points
-        )  # type: ignore[misc]
-        if kink is not None:
-            raise ValueError(
-                f"the ansatz's {name} has a kink or a jump near {kink.tolist()} (from ReLU, abs or "
-                "min?), so it has no second derivative there; make it smooth"
-            )
+    kink = find_jump(levels_and_slopes, lambda p: _inside(problem, p), points, 1e-3)
+    if kink is not None:
+        raise ValueError(
+            f"the ansatz's G or D has a kink or a jump near {kink.tolist()} (from ReLU, abs or "
+            "min?), so it has no second derivative there; make it smooth"
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +13,8 @@ from .._problems.conditions import Dirichlet
 from .._problems.data import At, evaluate
 from .._problems.geometry import Box
 from .._problems.problems import Heat, Problem
+from .fronts import penetration
 from .units import Units
-from .walls import penetration
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,15 @@ class Inputs:
         if self.units.duration is not None:
             t = points[:, -1]
             inputs += [2 * self.units.log_time(t) - 1, 2 * t / self.units.duration - 1]
-            for i, axis in enumerate(self.axes):
-                for end in axis.quenched:
-                    width = penetration(self.units.diffusivity, t, axis.hi - axis.lo)
-                    inward = 1 if end == axis.lo else -1
-                    inputs.append(2 * torch.erfc(inward * (points[:, i] - end) / width) - 1)
+            inputs += [2 * torch.erfc(eta) - 1 for _, eta, _ in self.layers(points)]
         return torch.stack(inputs, 1)
+
+    def layers(self, points: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """For each quenched end: its axis, the distance to it over 2√(αt), and 2√(αt)."""
+        for i, axis in enumerate(self.axes):
+            for end in axis.quenched:
+                width = penetration(self.units.diffusivity, points[:, -1], axis.hi - axis.lo)
+                yield i, (1 if end == axis.lo else -1) * (points[:, i] - end) / width, width
 
 
 def quenched_sides(problem: Heat, units: Units) -> list[str]:

@@ -20,84 +20,65 @@ ONSET = 0.03  # the time before which nothing needs resolving, as a fraction of 
 
 @dataclass(frozen=True)
 class Units:
-    """Sizes in the user's units. A steady problem has no use for the last three."""
+    """Sizes in the user's units. A steady problem has no use for the last two."""
 
     offset: float
     spread: float  # the expected size of u - offset
     conductivity: float  # the flux scale S
     length: float  # ℓ: 1/ℓ is about the wavenumber of the slowest mode
+    scale: float  # the distance over which u changes by about `spread`
     floating: bool  # no side ties u to a value, so that mode is the constant
     duration: float | None = None
     diffusivity: float = 1.0  # S / c
-    pace: float = 1.0  # the time in which the initial state changes much
 
     @staticmethod
     def of(problem: Problem, scales: Scales, conductivity: float) -> Units:
         """Estimate the units from the data, for a flux scale S = `conductivity`."""
-        sampler, medium = Sampler(problem.layout, problem.duration), problem.media[0]
-        inside = located(problem, sampler.interior(512, 0), scales.offset)
-        stiffness = supply = inflow = 0.0  # a unit of volume's conductance and heating
-        for facet in problem.layout.sample_boundary(128 + 2 * len(problem.boundary), 0):
-            condition = problem.boundary[str(facet.side)]
-            if isinstance(condition, Periodic):
-                continue
-            x, w = torch.from_numpy(facet.x), torch.from_numpy(facet.w) / problem.layout.volume
-            t = None if inside.t is None else inside.t[torch.arange(len(x)) % len(inside.t)]
-            u = x.new_full((len(x),), scales.offset)
-            residual, h = misfit(condition, At(x, t, u), u, 0 * u)
-            wall = 5 * conductivity / depth(problem, torch.from_numpy(facet.normal))
-            stiffness += (w * (wall if h is None else h * wall / (h + wall))).sum().item()
-            if h is not None:
-                heating = residual.abs() * (h == 0)
-                supply, inflow = (
-                    supply + (w * heating).sum().item(),
-                    max(inflow, heating.max().item()),
-                )
-        source = evaluate(medium.source, "source", inside).square().mean().sqrt().item()
-        floating = stiffness == 0
-        length = scales.length / math.pi if floating else math.sqrt(conductivity / stiffness)
+        medium, duration = problem.media[0], problem.duration
+        points = Sampler(problem.layout, duration).interior(512, 0)
+        inside = located(problem, points, scales.offset)
+        source = evaluate(medium.source, "source", inside)
+        conductance, inflow, weights = _exchange(problem, inside, scales.offset, conductivity)
+        heating = (source.square().mean().sqrt() + inflow.abs() @ weights).item()
+        floating, across = conductance == 0, scales.length / math.pi
+        length = across if floating else math.sqrt(conductivity / conductance)
+        varying, offset = min(length, across), scales.offset
 
-        area, diffusivity, pace = length**2, 1.0, 1.0
-        if isinstance(problem, Heat):
-            diffusivity = conductivity / capacity(medium, inside.x).mean().item()
-            reached = diffusivity * problem.duration
-            area = reached if floating else min(area, reached)
-            finest = _finest(problem, inside.x, min(length, scales.length / math.pi))
-            pace = min(problem.duration, finest**2 / diffusivity)
+        if not isinstance(problem, Heat):
+            # Weakly cooled, a body warms as a whole by more than it varies.
+            net = (source.mean() + inflow @ weights).item()
+            offset += net * (length**2 - varying**2) / conductivity
+            spread = _spread(scales, heating * varying**2 / conductivity)
+            return Units(offset, spread, conductivity, length, varying, floating)
+
+        diffusivity = conductivity / capacity(medium, inside.x).mean().item()
+        reached = diffusivity * problem.duration
+        area = reached if floating else min(length**2, reached)
         # Heat that has not yet crossed the domain warms a thin layer all the more.
-        layer = inflow * math.sqrt(area) * (area < length**2)
-        heated = max((source + supply) * area, layer) / conductivity
-        spread = math.hypot(scales.spread, heated)
-        if spread <= 1e-13 * abs(scales.offset):  # the solution is constant
-            spread = 1e-6 * abs(scales.offset) or 1.0
-        return Units(
-            scales.offset,
-            spread,
-            conductivity,
-            length,
-            floating,
-            problem.duration,
-            diffusivity,
-            pace,
-        )
+        layer = inflow.abs().max().item() * math.sqrt(reached) * (reached < varying**2)
+        spread = _spread(scales, max(heating * area, layer) / conductivity)
+        if floating and heating * area > conductivity * scales.spread:
+            # It warms without bound, and never forgets an error in its heat.
+            length = max(length, math.sqrt(reached))
+        finest = min(math.sqrt(reached), _finest(problem, inside.x, varying))
+        return Units(offset, spread, conductivity, length, finest, floating, duration, diffusivity)
+
+    @property
+    def pace(self) -> float:
+        """The time in which the initial state changes much."""
+        return self.scale**2 / self.diffusivity
 
     @property
     def onset(self) -> float:
         """t0 in the log time log(1 + t/t0)."""
         return ONSET * self.pace
 
-    @property
-    def flux_length(self) -> float:
-        """The distance over which u is expected to change by `spread`."""
-        return self.length if self.duration is None else math.sqrt(self.diffusivity * self.pace)
-
     def reach(self, t: Tensor | None) -> Tensor:
         """The length over which a residual at time t acts on u: ℓ, or less while t is short."""
         if t is None:
             return torch.tensor(self.length, dtype=torch.float64)
         reached = self.diffusivity * (t + self.onset)
-        # An insulated body never forgets an error in its heat.
-        return (reached if self.floating else reached / (1 + reached / self.length**2)).sqrt()
+        return (reached / (1 + reached / self.length**2)).sqrt()
 
     def log_time(self, t: Tensor) -> Tensor:
         """Time on a logarithmic scale from 0 to 1."""
@@ -122,6 +103,34 @@ def depth(problem: Problem, normals: Tensor) -> Tensor:
     """The thickness of the domain's bounding box along normals [N, d]."""
     lo, hi = problem.domain.bounds
     return 1 / (normals / torch.from_numpy(hi - lo)).norm(dim=1)
+
+
+def _exchange(
+    problem: Problem, inside: At, u: float, conductivity: float
+) -> tuple[float, Tensor, Tensor]:
+    """A unit of volume's conductance to the outside; prescribed inflows, and their area in it."""
+    conductance, inflows, areas = 0.0, [inside.x.new_zeros(1)], [inside.x.new_zeros(1)]
+    for facet in problem.layout.sample_boundary(128 + 2 * len(problem.boundary), 0):
+        condition = problem.boundary[str(facet.side)]
+        if isinstance(condition, Periodic):
+            continue
+        x, w = torch.from_numpy(facet.x), torch.from_numpy(facet.w) / problem.layout.volume
+        t = None if inside.t is None else inside.t[torch.arange(len(x)) % len(inside.t)]
+        level = x.new_full((len(x),), u)
+        residual, h = misfit(condition, At(x, t, level), level, 0 * level)
+        # The factor 5 makes ℓ = L/π between two Dirichlet walls.
+        wall = 5 * conductivity / depth(problem, torch.from_numpy(facet.normal))
+        conductance += (w @ (wall if h is None else h * wall / (h + wall))).item()
+        if h is not None:
+            inflows.append(-residual * (h == 0))
+            areas.append(w)
+    return conductance, torch.cat(inflows), torch.cat(areas)
+
+
+def _spread(scales: Scales, heated: float) -> float:
+    spread = math.hypot(scales.spread, heated)
+    constant = spread <= 1e-13 * abs(scales.offset)
+    return (1e-6 * abs(scales.offset) or 1.0) if constant else spread
 
 
 def _finest(problem: Heat, x: Tensor, length: float) -> float:

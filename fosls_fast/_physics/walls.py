@@ -7,6 +7,7 @@ slope of f at an insulated wall, and so leaks heat for all time.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,13 +20,9 @@ from .._problems.conductivity import eigenpairs, is_nonlinear
 from .._problems.data import At, evaluate
 from .._problems.problems import Heat
 from .classical import heat
+from .fronts import Front, penetration
 from .residuals import capacity, misfit
 from .series import Series
-
-
-def penetration(diffusivity: float, t: Tensor, length: float) -> Tensor:
-    """2√(αt), kept a rounding error above zero so that derivatives exist at t = 0."""
-    return 2 * (diffusivity * t + 1e-15 * length**2).sqrt()
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,29 +64,52 @@ class Wall:
         return (self.x - self.far) * (y if pinned else y**2 / 2)
 
 
-def walls(problem: Heat, initial: Series | None, spread: float, slopes: bool) -> tuple[Wall, ...]:
-    """The ends of a rod. Neumann data are built in only if `slopes`."""
+def walls(
+    problem: Heat, initial: Series | None, inner: Sequence[Front], spread: float, slopes: bool
+) -> tuple[Wall, ...]:
+    """The ends of a rod that starts from `initial` plus the fronts `inner`.
+
+    Neumann data are built in only if `slopes`.
+    """
     (a,), (b,) = (bound.tolist() for bound in problem.domain.bounds)
     if isinstance(problem.boundary["xmin"], Periodic):
         return ()
-    ends = (("xmin", a, b), ("xmax", b, a))
-    return tuple(_wall(problem, initial, spread, slopes, *end) for end in ends)
+    return tuple(
+        _wall(problem, side, end, far, _start(problem, initial, inner, end, far), spread, slopes)
+        for side, end, far in (("xmin", a, b), ("xmax", b, a))
+    )
+
+
+def _start(
+    problem: Heat, initial: Series | None, inner: Sequence[Front], end: float, far: float
+) -> list[Tensor]:
+    """The initial value and slope at one end and, if it is known, the curvature."""
+    x = torch.tensor([[end]], dtype=torch.float64)
+    if initial is None:
+
+        def value(shift: Tensor) -> Tensor:
+            return evaluate(problem.initial, "initial", At(x + shift[:, None]))
+
+        f_x = slope(value, lambda s: (s * (far - end) >= 0).reshape(1), 1e-4 * abs(far - end))
+        return [value(x.new_zeros(1)), f_x]
+    f, f_x = initial(x), initial.derivative(0)(x)
+    for front in inner:
+        f, f_x = map(torch.add, (f, f_x), front.layer(x[0], x.new_zeros(1)))
+    return [f, f_x, initial.derivative(0).derivative(0)(x)]
 
 
 def _wall(
-    problem: Heat, initial: Series | None, spread: float, slopes: bool, side: str, end: float, far: float
+    problem: Heat,
+    side: str,
+    end: float,
+    far: float,
+    start: list[Tensor],
+    spread: float,
+    slopes: bool,
 ) -> Wall:
     condition, medium = problem.boundary[side], problem.media[0]
     x, outward = torch.tensor([[end]], dtype=torch.float64), math.copysign(1, end - far)
-
-    def start(shift: Tensor) -> Tensor:
-        return evaluate(problem.initial, "initial", At(x + shift[:, None]))
-
-    if initial is None:
-        f = start(x.new_zeros(1))
-        f_x = slope(start, lambda s: (s * outward <= 0).reshape(1), 1e-4 * abs(end - far))
-    else:
-        f, f_x = initial(x), initial.derivative(0)(x)
+    f, f_x, *curvature = start
     at = At(x, x.new_zeros(1), f)
     conductivity = eigenpairs(medium.conductivity, at).values.item()
     dirichlet = isinstance(condition, Dirichlet)
@@ -107,9 +127,9 @@ def _wall(
     if data and not dirichlet and is_nonlinear(medium.conductivity) and data.coefficients.any():
         data = None  # the slope that carries a given inflow depends on u
     drift, c = 0.0, capacity(medium, x).item()
-    if dirichlet and data and initial and abs(conflict) < 1e-4 * spread:
+    if dirichlet and data and curvature and abs(conflict) < 1e-4 * spread:
         first = torch.stack([f_x, data.derivative(0)(x.new_zeros(1, 1))], 1)
-        f_xx = initial.derivative(0).derivative(0)(x)
+        f_xx = curvature[0]
         drift = heat(problem, at, Jet(f[:, None], first[:, None], f_xx[:, None, None])).item() / c
     patience = min(spread / abs(drift), problem.duration) if drift else problem.duration
     sizes = conflict, drift, patience, conductivity, conductivity / c
