@@ -14,6 +14,7 @@ from ._problems.conditions import Dirichlet, Neumann, Periodic, Radiation, Robin
 from ._problems.conductivity import FieldAligned
 from ._problems.data import Nonlinear
 from ._problems.geometry import Ball, Box, Disk, Interval, Polygon
+from ._problems.measured import Gridded, Scattered
 from ._problems.points import Grid
 from ._problems.problems import Diffusion, Heat, Material
 from ._results.solution import NotConverged, Solution
@@ -30,6 +31,7 @@ __all__ = [
     "FieldAligned",
     "FoslsLoss",
     "Grid",
+    "Gridded",
     "Heat",
     "HeatLoss",
     "History",
@@ -45,6 +47,7 @@ __all__ = [
     "Residual",
     "ResidualLoss",
     "Robin",
+    "Scattered",
     "Sine",
     "Solution",
     "backend_info",

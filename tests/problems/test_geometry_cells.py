@@ -101,3 +101,168 @@ def test_walls_and_contacts_close_every_cell(d, cases, n, tol, snap):
         rng = np.random.default_rng(seed)
         layout = random_layout(rng, d, snap)
         assert closure_error(layout, random_boxes(rng, d, snap, 8 if d < 3 else 3), n) < tol, seed
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e-9, 0), (1e9, 0), (1, 1e6)])
+@pytest.mark.parametrize(("d", "cases", "n", "tol"), [(2, 12, 20, 1e-8), (3, 3, 14, 1e-6)])
+def test_cells_close_at_any_scale_and_offset(d, cases, n, tol, scale, shift):
+    for seed in range(cases):
+        rng = np.random.default_rng(seed)
+        layout = random_layout(rng, d, True, scale, shift)
+        assert closure_error(layout, random_boxes(rng, d, True, 4), n, scale, shift) < tol, seed
+
+
+def to_shapely(domain):
+    """The same set by shapely's own operations, with circles of 4096 edges."""
+    shapes = domain.describe()["shapes"]
+    made = [
+        shapely.box(*s["lo"], *s["hi"])
+        if s["kind"] == "Box"
+        else shapely.Point(s["center"]).buffer(s["radius"], 1024)
+        if s["kind"] == "Disk"
+        else shapely.Polygon(s["vertices"])
+        for s in shapes
+    ]
+    for k in range(len(shapes) - 1, 0, -1):
+        made[shapes[k]["parent"]] -= made[k]
+    return made[0]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_regions_agree_with_shapely(seed):
+    rng = np.random.default_rng(seed)
+    layout = random_layout(rng, 2, False)
+    left, x = to_shapely(layout.domain), rng.uniform(-0.1, 1.1, (300, 2))
+    expected = np.full(len(x), -1)
+    for region, shape in reversed(list(enumerate([layout.domain, *layout.regions]))):
+        part = left & to_shapely(shape) if region else left
+        left -= to_shapely(shape)
+        nodes, w = layout.quadrature(*layout.domain.bounds, region, 16)
+        assert w.sum() == pytest.approx(part.area, abs=1e-6)
+        if part.area:
+            np.testing.assert_allclose(
+                w @ nodes, part.area * np.array(part.centroid.coords[0]), atol=1e-6
+            )
+        facets = layout.surface(*layout.domain.bounds, region, 4)
+        assert sum(facet.w.sum() for facet in facets) == pytest.approx(part.length, abs=1e-4)
+        expected[shapely.contains_xy(part, *x.T)] = region
+    np.testing.assert_array_equal(layout.region(x), expected)
+
+
+SQUARE, CUBE = Box([0, 0], [1, 1]), Box([0, 0, 0], [1, 1, 1])
+PIECES = {
+    "hole": SQUARE - Disk([0.5, 0.5], 0.25),
+    "disc": Disk([0, 0], 1),
+    "cusps": SQUARE - Disk([0, 0], 1),
+    "triangle": Polygon([[0, 0], [1, 0.3], [0.4, 1]]),
+    "slanted sliver": Polygon([[0, 0], [1, 0.7], [1, 0.700001], [0, 1e-6]]),
+    "thin bend": SQUARE - Box([0.01, 0.01], [2, 2]),
+    "ball": Ball([0, 0, 0], 1),
+    "cavity": CUBE - Ball([0.5, 0.5, 0.5], 0.25),
+    "notched cube": CUBE - Box([0.5, 0.5, 0.5], [2, 2, 2]),
+}
+
+
+@pytest.mark.parametrize("domain", PIECES.values(), ids=PIECES)
+def test_few_points_determine_polynomials_stably(domain):
+    d, layout = domain.dimension, Layout(domain)
+    n = 16 if d == 2 else 7
+    (x, w), (fine, weights) = (layout.quadrature(*domain.bounds, 0, m) for m in (n, 2 * n))
+    assert len(w) <= 3 * n**d
+
+    # Polynomials of degree n - 2, orthonormal under the fine rule, by Arnoldi's recurrence.
+    _, spread, turn = np.linalg.svd(fine - fine.mean(0), full_matrices=False)
+    points = (np.concatenate([fine, x]) - fine.mean(0)) @ turn.T / spread
+    basis = {(): np.full(len(points), weights.sum() ** -0.5)}
+    for degree in range(1, n - 1):
+        for axes in itertools.combinations_with_replacement(range(d), degree):
+            q, p = np.array(list(basis.values())), points[:, axes[0]] * basis[axes[1:]]
+            for _ in range(2):
+                p = p - q[:, : len(fine)] @ (weights * p[: len(fine)]) @ q
+            basis[axes] = p / np.sqrt(weights @ p[: len(fine)] ** 2)
+    norms = np.linalg.svd(np.array(list(basis.values()))[:, len(fine) :] * np.sqrt(w))[1]
+    assert 0.5 < norms.min() <= norms.max() < 1.5
+
+
+def test_an_uncut_box_gets_the_tensor_rule():
+    layout = Layout(SQUARE, [Disk([1, 1], 0.6)])
+    nodes = (np.polynomial.legendre.leggauss(5)[0] + 1) / 4
+    x, _ = layout.quadrature([0, 0], [0.5, 0.5], 0, 5)  # within the disc's bounding box
+    np.testing.assert_allclose(x, list(itertools.product(nodes, nodes)))
+    assert layout.quadrature([0, 0], [0.5, 0.5], 1, 5)[0].shape == (0, 2)
+
+
+def test_moments_of_a_disc_and_a_ball():
+    x, w = Layout(SQUARE, [Disk([0, 0], 1)]).quadrature([0, 0], [1, 1], 1, 14)
+    assert w @ (x[:, 0] ** 4 * x[:, 1] ** 2) == pytest.approx(np.pi / 256, rel=1e-12)
+    x, w = Layout(CUBE, [Ball([0, 0, 0], 1)]).quadrature([0, 0, 0], [1, 1, 1], 1, 14)
+    assert w @ (x[:, 0] ** 2 * x[:, 2] ** 2) == pytest.approx(np.pi / 210, rel=1e-12)
+
+
+@pytest.mark.parametrize("power", [-1 / 2, -1 / 3, 1 / 3])
+def test_graded_rules_integrate_singular_fluxes(power):
+    layout = Layout(Polygon([[0, 0], [3, 4], [0, 4]]))
+    facets = layout.surface([0, 0], [3, 4], 0, 8, graded=True)
+    x, w = next((facet.x, facet.w) for facet in facets if facet.side == "edge0")
+    for end in [0, 0], [3, 4]:
+        integral = w @ np.linalg.norm(x - end, axis=1) ** power
+        assert integral == pytest.approx(5 ** (power + 1) / (power + 1), rel=1e-6)
+
+
+def test_graded_rules_integrate_an_edge_singularity_in_space():
+    x, w = next((f.x, f.w) for f in Layout(CUBE).surface(*CUBE.bounds, 0, 8, graded=True))
+    assert w @ (x[:, 1] ** -0.5 + (1 - x[:, 2]) ** -0.5) == pytest.approx(4, rel=1e-6)
+
+
+def sectors_at(layout, point):
+    (vertex,) = (v for v in layout.vertices if np.allclose(v.point, point))
+    return [
+        (round(np.degrees(a), 6), round(np.degrees(b), 6), *rest) for a, b, *rest in vertex.sectors
+    ]
+
+
+def test_vertices_of_corners_collinear_points_and_junctions():
+    outline = [[-1, -1], [0, -1], [0, 0], [1, 0], [1, 1], [0.5, 1], [-1, 1]]
+    layout = Layout(Polygon(outline), [Box([-2, -2], [2, 0]), Disk([-0.5, 0.5], 0.2)])
+    assert len(layout.vertices) == 8
+    assert sectors_at(layout, [0, 0]) == [(0, 180, 0, "edge2", None), (180, 270, 1, None, "edge1")]
+    assert sectors_at(layout, [0.5, 1]) == [(180, 360, 0, "edge5", "edge4")]
+    assert sectors_at(layout, [-1, 0]) == [(0, 90, 0, None, "edge6"), (270, 360, 1, "edge6", None)]
+    assert layout.planes(0).tolist() == [-1, 0, 0.5, 1]
+    assert [(c.tolist(), r) for c, r in layout.spheres] == [([-0.5, 0.5], 0.2)]
+    for line, side, left, right in layout.outline():
+        step, middle = 1e-3 * (line[1] - line[0]) @ [[0, 1], [-1, 0]], line[:2].mean(0)
+        reach = 1 if len(line) == 2 else 200  # past the arc that a chord stands for
+        assert layout.region([middle + step, middle - reach * step]).tolist() == [left, right]
+        assert (side is None) == (min(left, right) >= 0)
+
+
+def test_tangent_discs_meet_at_a_vertex():
+    layout = Layout(SQUARE, [Disk([0.3, 0.5], 0.2), Disk([0.6, 0.5], 0.1)])
+    assert sectors_at(layout, [0.5, 0.5]) == [(90, 270, 1, None, None), (270, 450, 2, None, None)]
+
+
+@pytest.mark.parametrize("d", [1, 2, 3])
+def test_hidden_regions_and_cracks_of_rounding_leave_no_trace(d):
+    def slab(a, b):
+        return Box([a, *[0] * (d - 1)], [b, *[1] * (d - 1)])
+
+    hidden = [Interval(0.1, 0.2), Disk([0.3, 0.5], 0.1), Ball([0.3, 0.5, 0.5], 0.1)][d - 1]
+    layout = Layout(
+        slab(0, 1), [hidden, slab(0, 0.3 - 2e-16), slab(0.1 + 0.2, 1 - 2e-16), slab(1, 2)]
+    )
+    assert layout.present == (2, 3)
+    assert layout.spheres == []
+    assert len(layout.vertices) == (6 if d == 2 else 0)
+    np.testing.assert_allclose(layout.planes(0), [0, 0.3, 1])
+    x = np.full((4, d), 0.5)
+    x[:, 0] = 0, 0.3 - 1e-16, 1, 1 + 1e-7
+    assert layout.region(x).tolist() in ([2, 2, 3, 3], [2, 3, 3, 3])
+
+
+def test_a_checkerboard_of_hundreds_of_regions():
+    corners = np.array(list(np.ndindex(16, 16))) * 0.1
+    layout = Layout(Box([0, 0], [1.6, 1.6]), [Box(p, p + 0.1) for p in corners])
+    assert layout.present == tuple(range(1, 257))
+    assert len(layout.vertices) == 17**2
+    np.testing.assert_array_equal(layout.region(corners + 0.05), layout.present)

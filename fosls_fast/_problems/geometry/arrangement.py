@@ -79,7 +79,7 @@ def _nodes(sources: list[Source], lo: Array, hi: Array, tol: float) -> Array:
 
 
 def _split(sources: list[Source], nodes: Array, lo: Array, hi: Array, tol: float) -> list[Piece]:
-    """Cut each source at the nodes on it. Nodes on level or upright edges move exactly onto them."""
+    """Cut each source at its nodes. Nodes on level or upright edges move exactly onto them."""
     chains = {}
     for k, near in reversed(list(points_in_boxes(nodes, lo, hi))):  # the domain has the last word
         edge, z = sources[k].edge, to_complex(nodes[near])

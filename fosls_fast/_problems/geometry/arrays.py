@@ -48,6 +48,11 @@ def resolution(size: float, magnitude: float) -> float:
     return float(1e-13 * size + 8 * np.finfo(float).eps * magnitude)
 
 
+def float32_slack(lo: Array, hi: Array, most: float) -> Array:
+    """What float32 arithmetic does to each coordinate of a box, up to a share of its extent."""
+    return np.minimum(3e-7 * np.maximum(abs(lo), abs(hi)), most * (hi - lo))
+
+
 def distinct(values: ArrayLike, tol: float) -> Array:
     """The sorted values, without those that follow another within tol."""
     ordered = np.sort(np.asarray(values, dtype=float))

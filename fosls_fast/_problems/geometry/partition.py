@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .arrays import points_in_boxes
+from .arrays import float32_slack, points_in_boxes
 from .records import OUTSIDE, Array, Facet, Indices, Wall
 from .rules import FINE, Rule
 from .scene import Scene
@@ -66,7 +66,7 @@ class Partition(ABC):
 
     @abstractmethod
     def scatter(self, u: Array) -> Array:
-        """Map points uniform in the unit cube evenly onto the domain, in a scene without regions."""
+        """Map uniform points of the unit cube evenly onto the domain, if it has no regions."""
 
     @abstractmethod
     def project(self, k: int, x: Array) -> tuple[Array, Array, Indices]:
@@ -143,11 +143,14 @@ class Partition(ABC):
         surface, normal, region = np.full(len(x), -1), np.zeros(x.shape), np.full(len(x), OUTSIDE)
         distance = np.full(len(x), np.inf)
         walls = np.flatnonzero([name is not None for name in self.names])
-        reach = self._slack(1e-3)
+        # Far from the origin float32 is coarse, so only points that can have been through it get
+        # much of an allowance.
+        outer = self.scene.lo[0], self.scene.hi[0]
+        reach, little = (float32_slack(*outer, most) + 2 * self.tol for most in (1e-3, 1e-6))
         for k, i in points_in_boxes(x, self.lo[walls] - reach, self.hi[walls] + reach):
             with np.errstate(over="ignore"):
                 single = (x[i] == x[i].astype(np.float32)).all(1, keepdims=True)
-            slack = np.where(single, reach, self._slack(1e-6))
+            slack = np.where(single, reach, little)
             gap, outwards, within = self.approach(int(walls[k]), x[i], slack)
             better = gap < distance[i]
             i = i[better]
@@ -162,8 +165,3 @@ class Partition(ABC):
         square = (offset**2).sum(1)
         close = (square <= (offset * slack).sum(1)) & (region != OUTSIDE)
         return np.where(close, np.sqrt(square), np.inf), normal, region
-
-    def _slack(self, most: float) -> Array:
-        """What float32 arithmetic does to each coordinate, up to a share of the domain's extent."""
-        lo, hi = self.scene.lo[0], self.scene.hi[0]
-        return np.minimum(3e-7 * np.maximum(abs(lo), abs(hi)), most * (hi - lo)) + 2 * self.tol

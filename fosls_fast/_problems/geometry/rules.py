@@ -82,7 +82,7 @@ def root_rule(a: float, b: float, m: int, n: int, spans: Iterable[Span]) -> Rule
     start = 2 * math.asin(math.sqrt(left / total))
     turn = math.pi - 2 * math.asin(math.sqrt(right / total)) - start
     closeness = 1 - total / 2 * turn * min(math.sin(start), math.sin(start + turn))
-    u, w = gauss(math.ceil(max(m * (1 + 0.45 * closeness), closeness * (0.6 * n + 2), 3)) + 1)
+    u, w = gauss(math.ceil(max(m * (1 + 0.45 * closeness), closeness * (0.6 * n + 2) + 1, 4)))
     angle = start + turn * u
     x = a + length * (total * np.sin(angle / 2) ** 2 - left)
     return x, length * total / 2 * turn * np.sin(angle) * w

@@ -87,7 +87,7 @@ class Scene:
     def _carve(self, hits: Hits) -> Hits:
         """The points in each shape that its holes leave."""
         carved: Hits = {}
-        holes = defaultdict(list)
+        holes: dict[int, list[Indices]] = defaultdict(list)
         for k in sorted(hits, reverse=True):
             carved[k] = hits[k]
             if k in holes:

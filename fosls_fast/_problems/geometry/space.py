@@ -138,7 +138,8 @@ class Space(Partition):
         if not boxes:
             return []
         # A few points show most regions; slices settle the rest.
-        x = lattice(*np.array(list(boxes.values())).transpose(1, 0, 2), 32)
+        corners = np.array(list(boxes.values()))
+        x = lattice(corners[:, 0], corners[:, 1], 32)
         seen = self.scene.label(x.reshape(-1, 3)).reshape(len(boxes), -1)
         return [
             region

@@ -85,7 +85,8 @@ def sweep(
             run[-1][1] = k + 1
         else:
             run.append([k, k + 1])
-    found, edges = defaultdict(list), breaks.tolist()
+    found: dict[int, list[Trapezoid]] = defaultdict(list)
+    edges = breaks.tolist()
     for (name, bottom, top), run in runs.items():
         found[name] += [Trapezoid(edges[i], edges[j], bottom, top) for i, j in run]
     return dict(found)
