@@ -163,7 +163,7 @@ class Solver:
         cell, snapshot = divmod(int(squares.argmax()), squares.shape[1])
         where = f"x = {np.array2string(attempt.solution.system.cells[cell].centre, precision=4, separator=', ')}"
         if attempt.solution.times is not None:
-            where += f", t = {attempt.solution.times[snapshot]:.3g}"
+            where += f", t = {[*attempt.solution.times.tolist(), 0][snapshot]:.3g}"
         return (
             f"the estimated error is {self.best.error_estimate:.1e}, above tol = {self.tol:g}, and "
             f"the solver stopped because {reason}. The residual is concentrated near {where}. If a "

@@ -26,7 +26,10 @@ PROBES = (1 << 13, 1 << 14, 1 << 15)  # in 1, 2 and 3 dimensions
 
 @dataclass(frozen=True, eq=False)
 class Snapshots:
-    """A solution at m times (one, if steady). Its u_t is the patches at `rates`, less `memory`."""
+    """A solution at m times (one, if steady). Its u_t is the patches at `rates`, less `memory`.
+
+    Snapshots beyond the last of `times` are held to zero data.
+    """
 
     system: System
     weights: Sequence[Tensor]  # [size, m] for each cell
@@ -47,7 +50,8 @@ class Snapshots:
         rows = []
         for block, jet in zip(blocks, jets, strict=True):
             r = block.a.flatten(2) @ jet[:, : block.a.shape[2], :, :m].flatten(1, 2)
-            r -= block.target(self.times)
+            target = block.target(self.times)
+            r[..., : target.shape[2]] -= target
             if block.rate is not None and self.rates is not None:
                 r[:, 0] += block.rate[:, None] * jet[:, 0, 0, m:]
             if block.rate is not None and self.memory is not None:

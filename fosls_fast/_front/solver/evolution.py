@@ -16,13 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._lsq.frontal import Element
 from ..._lsq.slabs import Slabs
 from ..._physics.residuals import capacity
 from ..._problems.data import At, evaluate, varies
 from ..._problems.problems import Heat
 from ..._results.patchwork import Window
 from .resources import Exhausted
-from .system import System
+from .system import RIDGE, System
 
 MOST_SHAPES = 480
 MOST_SLABS = 4000
@@ -87,11 +88,20 @@ class Evolution:
                 return Window(self.system.mosaic, tuple(self.shapes), slabs, amplitudes)
             slabs = slabs.bisect(coarse)
 
-    def first_step(self) -> list[Tensor]:
-        """The weights [size, 1] after an implicit Euler step of 1/s with the data at `start`."""
-        signal = self.slabs.interpolate(self.signals, self.slabs.edges.new_tensor([self.start])).T
-        pulled = self.system.operator.shift * self.basis.T @ self.initial
-        return [shapes @ torch.cat([signal, pulled]) for shapes in self.shapes]
+    def fit_initial(self) -> list[Tensor]:
+        """The weights [size, 1] with which each patch's sines come closest to the initial data."""
+        fits = []
+        for part, sampler, root, values in zip(
+            self.system.parts,
+            self.samplers,
+            self.root.split(self.counts),
+            self.initial.split(self.counts),
+            strict=True,
+        ):
+            sines = Element(sampler[:, : len(part.patch.phases)] * root, [], RIDGE)
+            fit = sines.substitute(sines.reduce(values)[0], {}) / sines.norms[:, None]
+            fits.append(torch.nn.functional.pad(fit, (0, 0, 0, part.patch.size - len(fit))))
+        return fits
 
     def _reduced(self, slabs: Slabs, signals: Tensor) -> tuple[Tensor, Tensor]:
         """Solves h a' + (1 - s·h) a = d. Returns a, and the amplitudes of all shapes."""

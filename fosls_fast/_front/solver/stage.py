@@ -90,6 +90,10 @@ class Stage(ABC):
         ):
             self.operators[0] = dataclasses.replace(best, penalty=best.penalty / 8)
 
+    def attend(self, weights: Tensor) -> Tensor:
+        """How much each snapshot's error counts, given its weight in the measure."""
+        return weights
+
     def system(self, operator: Operator, coarser: int = 0) -> System:
         return System(operator, self.partition, self.singularities, self.resources, coarser)
 

@@ -11,6 +11,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..._lsq.slabs import Slabs
 from ..._physics.scales import Scales
@@ -116,9 +117,13 @@ class Span(Stage):
             self._snapshots(system, *window, times)
             for system, window in zip(systems, windows, strict=True)
         )
-        even, log = (torch.cat([w.flatten(), w.sum()[None] * 1e-2]) for w in self.measures(sample))
-        early = torch.cat([times < self.start, torch.tensor([False])])
+        even, log = (pad(weights.flatten(), (0, 1)) for weights in self.measures(sample))
+        early = pad(times < self.start, (0, 1))
         return Attempt(windows[0][0], solution, Check.of(solution, twin), even, log, early)
+
+    def attend(self, weights: Tensor) -> Tensor:
+        """What the patches miss of the initial data counts at all times."""
+        return torch.cat([weights[:-1], weights.sum()[None]])
 
     def _evolve(self, system: System, slabs: Slabs) -> tuple[Window, list[Tensor]]:
         def attention(slabs: Slabs) -> Tensor:
@@ -126,24 +131,20 @@ class Span(Stage):
 
         accuracy = 0.03 * max(self.tol, 0.01 * self.error)  # no finer than the partition deserves
         evolution = Evolution(system, self.initial, slabs, self.start, accuracy)
-        return evolution.run(attention, self.size), evolution.first_step()
+        return evolution.run(attention, self.size), evolution.fit_initial()
 
     def _snapshots(
-        self, system: System, window: Window, step: list[Tensor], times: Tensor
+        self, system: System, window: Window, fit: list[Tensor], times: Tensor
     ) -> Snapshots:
-        """The window at `times`, and last one implicit step, which shows the initial data."""
-        shift = system.operator.shift
+        """The window at `times` and, last, the part of the initial data that `fit` leaves.
 
-        def memory(x: Tensor) -> Tensor:
-            return torch.nn.functional.pad(shift * self.initial(x)[:, None], (len(times), 0))
-
+        The later residual cannot show that part: a wrong start also evolves by the equation.
+        """
+        shift, rates = system.operator.shift, window.weights(times, True)
         return Snapshots(
             system,
-            [torch.cat(pair, 1) for pair in zip(window.weights(times), step, strict=True)],
-            torch.cat([times, times.new_tensor([self.start])]),
-            [
-                torch.cat([w, shift * s], 1)
-                for w, s in zip(window.weights(times, True), step, strict=True)
-            ],
-            memory,
+            [pad(weights, (0, 1)) for weights in window.weights(times)],
+            times,
+            [torch.cat([rate, shift * w], 1) for rate, w in zip(rates, fit, strict=True)],
+            lambda x: pad(shift * self.initial(x)[:, None], (len(times), 0)),
         )

@@ -47,7 +47,7 @@ class Verdict:
         flux_size = max(math.sqrt(log @ flux), 1e-4 * scales.weakest * self.size / scales.length)
         counts = [len(a.even) for a in attempts]
         self.shares = [
-            _share(stage, weights, flux_size / scales.weakest * scales.length)
+            _share(stage, stage.attend(weights), flux_size / scales.weakest * scales.length)
             for stage, weights in zip(stages, (attention * ~early).split(counts), strict=True)
         ]
         self.rounding = 2e-16 * level / self.size
@@ -77,9 +77,11 @@ def _share(stage: Stage, attention: Tensor, flux_size: float) -> Share:
     error = max(min(factor * gap, gap + check.gain * residual), floor)
 
     in_u = scales.length / scales.weakest / flux_size
-    flux_error = min(factor, 3) * math.sqrt(check.flux_gap @ attempt.log) * in_u
-    slack = 1.0
-    if check.flux_gain > 30 and not stage.least_flux:  # parallel fluxes that no row holds
+    # Parallel fluxes that the rows barely hold need not improve as the residual does.
+    loosely_held = check.flux_gain > 30 and scales.anisotropy > 30
+    flux_gap = math.sqrt(check.flux_gap @ attempt.log) * in_u
+    flux_error, slack = min(max(factor, loosely_held), 3) * flux_gap, 1.0
+    if loosely_held and not stage.least_flux:
         slack = scales.anisotropy ** (1 - operator.exponent)
         loose = math.sqrt(check.residual.squares.sum(0) @ attempt.log) / flux_size
         flux_error = max(
