@@ -1,5 +1,6 @@
 """Neural least-squares solvers for diffusion and heat conduction."""
 
+from ._front.load import load
 from ._front.losses.custom import Residual, ResidualLoss
 from ._front.losses.eigenframe import EigenframeLoss
 from ._front.losses.fosls import FoslsLoss
@@ -52,6 +53,7 @@ __all__ = [
     "Solution",
     "backend_info",
     "jet",
+    "load",
     "pretrain",
     "sample",
     "sample_boundary",

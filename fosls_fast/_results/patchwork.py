@@ -12,7 +12,7 @@ from torch import Tensor
 from .._lsq.patch import Patch
 from .._lsq.slabs import Slabs
 from .._problems.geometry import Layout
-from .solution import Piece
+from .field import Piece
 
 CHUNK = 8192  # points a call, so that the streams of modes stay in cache
 
@@ -21,8 +21,8 @@ CHUNK = 8192  # points a call, so that the streams of modes stay in cache
 class Mosaic:
     """Patches on cells. Cell i is region `regions[i]` inside the box at tree node `leaves[i]`.
 
-    Cells that share a box and region are its islands, in order. A node is a leaf if its axis is -1. Otherwise points below its cut go to node `children`, and
-    the others to the node after that.
+    Cells that share a box and region are its islands, in order. A node is a leaf if its axis is
+    -1. Otherwise points below its cut go to node `children`, and the others to the node after that.
     """
 
     layout: Layout

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,37 +12,10 @@ from torch import Tensor
 
 from .._problems.data import At, as_float64, require
 from .._problems.geometry import Layout
+from . import codec, files, records
+from .field import Accuracy, Field, Piece, Residuals
 
 BLOCK = 1 << 16  # points evaluated at once, which bounds the memory of a query
-
-
-class Piece(NamedTuple):
-    """The part of one region inside a box."""
-
-    lo: np.ndarray
-    hi: np.ndarray
-    region: int
-
-
-class Field(Protocol):
-    """Networks that give u and σ = Λ∇u in the user's units."""
-
-    def __call__(self, x: Tensor, t: Tensor | None) -> Tensor:
-        """(u, σ) [N, 1 + d] at points x [N, d] of the domain, all float64 on the CPU."""
-
-    def pieces(self, t: float | None) -> Sequence[Piece]:
-        """A partition of the domain on whose parts the field is smooth at time t."""
-
-
-@dataclass(frozen=True)
-class Accuracy:
-    """Relative error estimates; `flux_refusal` says why the flux is withheld, if it is."""
-
-    error: float
-    flux_error: float
-    imbalance: float
-    flux_refusal: str | None = None
-    unbounded: tuple[str, ...] = ()  # sides whose outflow is infinite
 
 
 class NotConverged(RuntimeError):  # noqa: N818
@@ -66,9 +39,11 @@ class Solution:
         layout: Layout,
         duration: float | None,
         accuracy: Accuracy | Callable[[], Accuracy],
+        residuals: Callable[[], Sequence[Residuals]] = tuple,
     ) -> None:
         self.field, self.layout, self.duration = field, layout, duration
         self._accuracy = accuracy  # a function where it is costly, called on first use
+        self._residuals = residuals
 
     def __call__(self, x: Any, t: Any = None) -> Tensor:
         """u, [N]."""
@@ -118,6 +93,10 @@ class Solution:
         """Heat produced, less heat stored and lost, relative to the heat that moves."""
         return self.accuracy.imbalance
 
+    def save(self, path: files.PathLike) -> None:
+        """Write one safetensors file, from which `load` restores this without the problem."""
+        files.write(path, SOLUTION, self)
+
     def __repr__(self) -> str:
         parts = [repr(self.layout.domain)]
         if self.duration is not None:
@@ -164,6 +143,38 @@ class Solution:
                 :, columns
             ]
         return result
+
+
+def _estimates(solution: Solution) -> Accuracy:
+    try:
+        return solution.accuracy
+    except NotConverged:  # with nothing to compare it to, a network is still worth keeping
+        return Accuracy(math.nan, math.nan, math.nan)
+
+
+def _restore(residuals: Sequence[Residuals], **fields: Any) -> Solution:
+    """A solution from a file. One query shows whether its parts work together."""
+    solution = Solution(**fields, residuals=lambda: residuals)
+    (lo, hi), end = solution.layout.domain.bounds, solution.duration
+    x = torch.from_numpy(np.stack([lo + (hi - lo) * share for share in (0.3, 0.7)]))
+    shape = solution.field(x, None if end is None else x.new_tensor([0, end])).shape
+    codec.require(shape == (2, 1 + len(lo)), "its field does not give u and the flux")
+    return solution
+
+
+SOLUTION = codec.Record(
+    "solution",
+    Solution,
+    {
+        "layout": codec.LAYOUT,
+        "duration": codec.Maybe(codec.POSITIVE),
+        "field": records.FIELD,
+        "accuracy": records.ACCURACY,
+        "residuals": codec.Many(records.RESIDUALS),
+    },
+    get={"accuracy": _estimates, "residuals": lambda solution: solution._residuals()},
+    join=_restore,
+)
 
 
 def as_points(x: Any, dimension: int, name: str = "x") -> Tensor:

@@ -18,7 +18,7 @@ from .._physics.series import Series
 from .._problems.conductivity import Conductivity, FieldAligned
 from .._problems.data import At, call
 from .._problems.geometry import Box, Domain
-from .solution import Piece
+from .field import Piece
 
 
 @dataclass(frozen=True, eq=False)

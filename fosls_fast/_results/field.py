@@ -1,0 +1,48 @@
+"""What a solution is made of, whichever method found it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+
+class Piece(NamedTuple):
+    """The part of one region inside a box."""
+
+    lo: np.ndarray
+    hi: np.ndarray
+    region: int
+
+
+class Field(Protocol):
+    """Networks that give u and σ = Λ∇u in the user's units."""
+
+    def __call__(self, x: Tensor, t: Tensor | None) -> Tensor:
+        """(u, σ) [N, 1 + d] at points x [N, d] of the domain, all float64 on the CPU."""
+
+    def pieces(self, t: float | None) -> Sequence[Piece]:
+        """A partition of the domain on whose parts the field is smooth at time t."""
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Relative error estimates; `flux_refusal` says why the flux is withheld, if it is."""
+
+    error: float
+    flux_error: float
+    imbalance: float
+    flux_refusal: str | None = None
+    unbounded: tuple[str, ...] = ()  # sides whose outflow is infinite
+
+
+@dataclass(frozen=True, eq=False)
+class Residuals:
+    """How far the equations are from holding, at points that the solution was not fitted at."""
+
+    points: Tensor  # [N, d]
+    times: Tensor  # [m]; a lone zero if the solution is steady
+    values: Tensor  # [N, m]

@@ -1,0 +1,149 @@
+"""The records of what `solve` finds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from ..._lsq.patch import Patch
+from ..._lsq.slabs import Slabs
+from ..._physics.singular import Poles, Powers
+from ..codec import LAYOUT, REAL, Array, Either, Many, Record, Sizes, require, whole
+from ..patchwork import History, Mosaic, Patchwork, Window
+
+MAX_DEPTH = 1024  # of the tree of boxes
+MAX_ORDER = 64  # of the polynomials in time
+
+
+def _check_powers(modes: Powers, sizes: Sizes) -> None:
+    which = modes.terms.numpy()[:, 0]
+    require(sizes["d"] == 2, "powers belong in the plane")
+    require(0 <= which.min() <= which.max() < sizes["V"], "a term has no centre")
+
+
+def _check_poles(modes: Poles, sizes: Sizes) -> None:
+    require(sizes["d"] == 3, "poles belong in space")
+
+
+def _check_patch(patch: Patch, sizes: Sizes) -> None:
+    require(patch.outputs == 1 + sizes["d"], "a patch must give u and each component of σ")
+
+
+def _check_mosaic(mosaic: Mosaic, sizes: Sizes) -> None:
+    axes, children, leaves, layout = mosaic.axes, mosaic.children, mosaic.leaves, mosaic.layout
+    require(axes.min() >= -1 and axes.max() < sizes["d"], "a node cuts along no axis")
+    inner = np.flatnonzero(axes >= 0)
+    once = np.array_equal(np.sort(children[inner]), np.arange(1, len(axes), 2))
+    require(once and len(axes) % 2 and (children[inner] > inner).all(), "the nodes are no tree")
+    require(np.isin(leaves, np.flatnonzero(axes < 0)).all(), "a cell lies at no leaf")
+    require(set(mosaic.regions.tolist()) == set(layout.present), "the cells' regions are wrong")
+
+    # Cut the domain's box as the tree says, and find the cells' boxes.
+    boxes, depth = np.empty((len(axes), 2, sizes["d"])), np.zeros(len(axes), dtype=int)
+    boxes[0] = layout.domain.bounds
+    slack = 1e-9 * np.ptp(boxes[0], axis=0) + 1e-14 * abs(boxes[0]).max(0)
+    for node in inner.tolist():
+        first, axis, cut = children[node], axes[node], mosaic.cuts[node]
+        require(boxes[node, 0, axis] < cut < boxes[node, 1, axis], "a cut misses its box")
+        boxes[first : first + 2], depth[first : first + 2] = boxes[node], depth[node] + 1
+        boxes[first, 1, axis] = boxes[first + 1, 0, axis] = cut
+    require(depth.max() <= MAX_DEPTH, f"the tree is deeper than {MAX_DEPTH}")
+    require((abs(boxes[leaves] - mosaic.boxes) <= slack).all(), "a cell is not in its leaf's box")
+
+    keys = np.stack([leaves, mosaic.regions], 1)
+    _, firsts, counts = np.unique(keys, axis=0, return_index=True, return_counts=True)
+    for i, count in zip(firsts[counts > 1], counts[counts > 1], strict=True):
+        islands = layout.islands(*mosaic.boxes[i], mosaic.regions[i])
+        together = (keys[i : i + count] == keys[i]).all()
+        require(count == islands and together, "cells that share a box are not its islands")
+
+
+def check_weights(mosaic: Mosaic, weights: Sequence[Tensor]) -> None:
+    """Refuse weights that are not, for each patch, a row for each of its basis functions."""
+    wanted = [patch.size for patch in mosaic.patches]
+    require([len(w) for w in weights] == wanted, "the weights do not fit the patches")
+
+
+def _check_slabs(slabs: Slabs, sizes: Sizes) -> None:
+    require(sizes["K"] > 1 and (slabs.widths > 0).all(), "the slabs' edges must ascend")
+
+
+def _check_window(window: Window, sizes: Sizes) -> None:
+    check_weights(window.mosaic, window.shapes)
+    fits = window.amplitudes.shape[:2] == (len(window.slabs.widths), window.slabs.order)
+    require(fits, "the amplitudes do not fit the slabs")
+
+
+def _check_history(history: History, sizes: Sizes) -> None:
+    require((history.ends.diff() > 0).all(), "the windows' ends must ascend")
+
+
+def _indices(size: str) -> Array:
+    return Array(size, pool="integers", numpy=True)
+
+
+POWERS = Record(
+    "powers",
+    Powers,
+    {
+        "centres": Array("V", 2),
+        "g": Array("V", 2, 2),
+        "conductivity": Array("V", 2, 2),
+        "terms": Array("m", 4),
+    },
+    _check_powers,
+)
+POLES = Record("poles", Poles, {"centres": Array("m", 3), "resistivity": Array(3, 3)}, _check_poles)
+PATCH = Record(
+    "patch",
+    Patch,
+    {
+        "centre": Array("d"),
+        "frequencies": Array("M", "d"),
+        "phases": Array("M"),
+        "outputs": whole(2, 4),
+        "modes": Many(Either(POWERS, POLES)),
+    },
+    _check_patch,
+)
+MOSAIC = Record(
+    "mosaic",
+    Mosaic,
+    {
+        "layout": LAYOUT,
+        "axes": _indices("nodes"),
+        "cuts": Array("nodes", numpy=True),
+        "children": _indices("nodes"),
+        "leaves": _indices("cells"),
+        "regions": _indices("cells"),
+        "boxes": Array("cells", 2, "d", numpy=True),
+        "patches": Many(PATCH, "cells"),
+    },
+    _check_mosaic,
+)
+PATCHWORK = Record(
+    "patchwork",
+    Patchwork,
+    {"mosaic": MOSAIC, "weights": Many(Array(..., 1)), "offset": REAL},
+    lambda field, sizes: check_weights(field.mosaic, field.weights),
+)
+SLABS = Record("slabs", Slabs, {"edges": Array("K"), "order": whole(1, MAX_ORDER)}, _check_slabs)
+WINDOW = Record(
+    "window",
+    Window,
+    {
+        "mosaic": MOSAIC,
+        "shapes": Many(Array(..., "k")),
+        "slabs": SLABS,
+        "amplitudes": Array(..., ..., "k"),
+    },
+    _check_window,
+)
+HISTORY = Record(
+    "history",
+    History,
+    {"windows": Many(WINDOW, "W"), "ends": Array("W"), "offset": REAL},
+    _check_history,
+)
