@@ -36,8 +36,7 @@ class Marquardt:
 
         biases = [None if bias is None else copy(bias) for bias in layers.biases]
         self._layers = Layers([copy(w) for w in layers.weights], biases, layers.activations)
-        self._batches = objective.batches(self._layers)
-        self.value = self._sum(self._batches)
+        self._begin()
 
     def step(self) -> bool:
         """Take one step that lowers `value`; False if there is none."""
@@ -66,6 +65,20 @@ class Marquardt:
         with torch.no_grad():
             for target, part in zip(self._targets, self._shaped(self.theta), strict=True):
                 target.copy_(part)
+
+    def _begin(self) -> None:
+        """Evaluate the start. A fresh network may be outside the range in which nonlinear data
+        are defined; its outputs are then drawn in towards zero."""
+        self.value = math.inf
+        last = [self._layers.weights[-1], self._layers.biases[-1]]
+        for _ in range(10):
+            if self._improves(self._at.clone()):
+                return
+            for tensor in last:
+                if tensor is not None and tensor.requires_grad:
+                    tensor.detach().mul_(0.5)
+        self._batches = self.objective.batches(self._moved(self.theta))  # raises the cause
+        self.value = self._sum(self._batches)
 
     def _shaped(self, flat: Tensor) -> list[Tensor]:
         parts = flat.split([p.numel() for p in self._targets])

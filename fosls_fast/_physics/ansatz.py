@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from .._kernels import Jet
 from .._lsq.derivatives import Pairs, derive, find_jump, product
 from .._problems.data import At, evaluate
 from .._problems.problems import Heat, Problem
-from .classical import strictly_in
+from .differences import strictly_in
 from .fronts import Front, fronts
 from .inputs import Inputs, is_box, quenched_sides
 from .series import Series
@@ -84,9 +84,11 @@ class Form:
                     d = d * (1 - ((x - wall.far) / (wall.x - wall.far)) ** 2)
         steepness = [torch.full_like(t, 1 / units.scale)] * self.fluxes
         if self.fluxes and self.inputs is not None:
+            steepness = [each * self.inputs.shrinking(t) for each in steepness]
             for i, eta, width in self.inputs.layers(points):  # whose flux grows like 1/√t
                 steepness[i] = steepness[i] + torch.exp(-(eta**2)) / width
-        sizes = [units.conductivity * units.spread * each for each in steepness]
+        size = units.flux_scale(points[:, : self.fluxes]) * units.spread if self.fluxes else 0
+        sizes = [size * each for each in steepness]
         return torch.stack([g, *[flux] * self.fluxes, d, *sizes], 1)
 
     def _memory(self, t: Tensor) -> Tensor:
@@ -130,7 +132,8 @@ def library_trial(problem: Problem, units: Units, fluxes: int) -> Trial:
     initial = None if quenched else _initial(problem, inner, units)
     ends = walls(problem, initial, inner, units.spread, slopes=not fluxes) if rod else ()
     built = [wall for wall in ends if wall.data is not None]
-    inputs = Inputs.of(problem, units, [w.side for w in built if not w.dirichlet], quenched)
+    flat = [wall.side for wall in built if not wall.dirichlet]
+    inputs = replace(Inputs.of(problem, units, flat, quenched), fluxes=fluxes > 0)
     meets += [wall.side for wall in built] + ["initial"] * (initial is not None)
     return Trial(inputs, Form(units, fluxes, initial, ends, inner, inputs), tuple(meets))
 
@@ -152,13 +155,13 @@ def _require_continuous(problem: Heat, inner: tuple[Front, ...], units: Units) -
     )
     if jump is not None:
         raise ValueError(
-            f"initial jumps near x = {jump.tolist()}, and a smooth network would lose heat there unseen; "
-            "use solve, or smooth the jump"
+            f"initial jumps near x = {jump.tolist()}, and a smooth network would lose heat there "
+            "unseen; use solve, or smooth the jump"
         )
 
 
 def _initial(problem: Heat, inner: tuple[Front, ...], units: Units) -> Series | None:
-    """The initial state less its fronts as a series, if it is smooth, across periodic sides too."""
+    """The initial state less its fronts as a series, if that is smooth and periodic as asked."""
     lo, hi = (bound.tolist() for bound in problem.domain.bounds)
     series = Series.fit(lambda x: _remainder(problem, inner, x), lo, hi)
     if series is None:

@@ -5,7 +5,7 @@ Users give Λ by its values, so those derivatives are finite differences, good t
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Callable
 from itertools import combinations_with_replacement
 
@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from .._kernels import Jet
-from .._lsq.derivatives import Pairs, find_jump, slope
-from .._problems.conductivity import Conductivity, Eigenpairs, eigenpairs, is_nonlinear, is_uniform
+from .._lsq.derivatives import Pairs, find_jump
+from .._problems.conductivity import Conductivity, Eigenpairs, eigenpairs, is_uniform
 from .._problems.data import At, evaluate, require
 from .._problems.geometry import Domain
 from .._problems.problems import Problem
+from .differences import partial, strictly_in
 from .residuals import capacity
 
 
@@ -38,11 +39,11 @@ def heat(problem: Problem, at: At, jet: Jet) -> Tensor:
     )
     if not is_uniform(medium.conductivity):
 
-        def shifted(axis: int, shift: Tensor) -> Tensor:
-            there = _moved(at, axis, shift)._replace(u=u + shift * gradient[:, axis])
+        def shifted(axis: int, x: Tensor, shift: Tensor) -> Tensor:
+            there = at._replace(x=x, u=u + shift * gradient[:, axis])
             return _matrix(medium.conductivity, there)[:, axis]
 
-        divergence = divergence + (_divergence(shifted, problem.domain, at) * gradient).sum(1)
+        divergence = divergence + (_divergence(shifted, problem.domain, at.x) * gradient).sum(1)
     return capacity(medium, at.x) * u_t - divergence - evaluate(medium.source, "source", at)
 
 
@@ -59,10 +60,10 @@ def eigenframe(problem: Problem, at: At, jet: Jet) -> Tensor:
     divergence = (jet.first[:, 1:] * frame.vectors).sum((1, 2))
     if not is_uniform(medium.conductivity):
 
-        def shifted(axis: int, shift: Tensor) -> Tensor:
-            return turned(medium.conductivity, _moved(at, axis, shift)).vectors[:, :, axis].detach()
+        def shifted(axis: int, x: Tensor, shift: Tensor) -> Tensor:
+            return turned(medium.conductivity, at._replace(x=x)).vectors[:, :, axis].detach()
 
-        divergence = divergence + (flux * _divergence(shifted, problem.domain, at)).sum(1)
+        divergence = divergence + (flux * _divergence(shifted, problem.domain, at.x)).sum(1)
     balance = evaluate(medium.source, "source", at) + divergence
     return torch.cat([balance[:, None], flux - frame.values * frame.components(jet.first[:, 0])], 1)
 
@@ -79,27 +80,20 @@ def turned(conductivity: Conductivity, at: At) -> Eigenpairs:
     return Eigenpairs(values, torch.stack([q1, torch.stack([-q1[:, 1], q1[:, 0]], 1)], 1))
 
 
-def conductivity_jump(problem: Problem, u: float) -> Tensor | None:
-    """A point at which Λ jumps, if one is found."""
+def conductivity_jump(problem: Problem, u: float, least: float) -> Tensor | None:
+    """A point at which Λ jumps, if one is found: by `least` in its shape or its logarithm."""
     conductivity = problem.media[0].conductivity
     if is_uniform(conductivity):
         return None
 
     def entries(x: Tensor) -> Tensor:
-        t = x.new_zeros(len(x)) if is_nonlinear(conductivity) else None
+        t = None if problem.duration is None else x.new_zeros(len(x))
         matrix = _matrix(conductivity, At(x, t, x.new_full((len(x),), u))).flatten(1)
         trace = matrix[:, :: problem.dimension + 1].sum(1, keepdim=True)
         return torch.cat([trace.log(), matrix / trace], 1)
 
     points = torch.from_numpy(problem.layout.sample(2048, 0))
-    return find_jump(entries, lambda x: strictly_in(problem.domain, x), points, 1e-3)
-
-
-def strictly_in(domain: Domain, x: Tensor) -> Tensor:
-    """Whether points are in the domain, and not even a rounding error outside its bounds."""
-    lo, hi = domain.bounds
-    p = x.numpy()
-    return torch.from_numpy(domain.contains(p) & ((p >= lo) & (p <= hi)).all(1))
+    return find_jump(entries, lambda x: strictly_in(problem.domain, x), points, least)
 
 
 def _matrix(conductivity: Conductivity, at: At) -> Tensor:
@@ -107,24 +101,12 @@ def _matrix(conductivity: Conductivity, at: At) -> Tensor:
     return (values[:, :, None, None] * vectors[:, :, :, None] * vectors[:, :, None, :]).sum(1)
 
 
-def _moved(at: At, axis: int, shift: Tensor) -> At:
-    x = at.x.clone()
-    x[:, axis] += shift
-    return at._replace(x=x)
-
-
-def _divergence(shifted: Callable[[int, Tensor], Tensor], domain: Domain, at: At) -> Tensor:
-    """Σ_i ∂_i of `shifted(i, s)`, which is a field's component i at points moved by s along i."""
-    lo, hi = domain.bounds
-    parts = [
-        slope(
-            lambda s, i=i: shifted(i, s),  # type: ignore[misc]
-            lambda s, i=i: strictly_in(domain, _moved(at, i, s).x),  # type: ignore[misc]
-            2.0 ** (math.floor(math.log2(hi[i] - lo[i])) - 18),  # exact steps
-        )
-        for i in range(domain.dimension)
-    ]
-    total = torch.stack(parts).sum(0)
+def _divergence(
+    field: Callable[[int, Tensor, Tensor], Tensor], domain: Domain, x: Tensor
+) -> Tensor:
+    """Σ_i ∂_i of `field(i, moved points, their shifts)`, a field's component i."""
+    axes = range(domain.dimension)
+    total = torch.stack([partial(functools.partial(field, i), i, domain, x) for i in axes]).sum(0)
     complaint = "points must leave room to differentiate the conductivity; drop the one"
-    require(total.isfinite().all(1), complaint, At(at.x))
+    require(total.isfinite().all(1), complaint, At(x))
     return total

@@ -18,7 +18,8 @@ from .._problems.data import At, as_float64, evaluate, scalars
 from .._problems.points import Sampler
 from .._problems.problems import Heat
 from .ansatz import Trial
-from .classical import gradient_flux, strictly_in
+from .classical import gradient_flux
+from .differences import strictly_in
 from .inputs import Inputs, is_box
 from .residuals import boundary
 from .units import Units, located

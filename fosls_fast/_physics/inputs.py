@@ -48,6 +48,7 @@ class Inputs:
 
     axes: tuple[Axis, ...]
     units: Units
+    fluxes: bool = False
 
     @staticmethod
     def of(
@@ -69,9 +70,18 @@ class Inputs:
         inputs = [part for i, axis in enumerate(self.axes) for part in axis(points[:, i])]
         if self.units.duration is not None:
             t = points[:, -1]
+            inputs = [part * self.shrinking(t) for part in inputs]
             inputs += [2 * self.units.log_time(t) - 1, 2 * t / self.units.duration - 1]
             inputs += [2 * torch.erfc(eta) - 1 for _, eta, _ in self.layers(points)]
         return torch.stack(inputs, 1)
+
+    def shrinking(self, t: Tensor) -> Tensor:
+        """The factor by which inputs close up as a weakly cooled body becomes uniform.
+
+        A flux output shrinks too, and so shares the factor with the inputs.
+        """
+        even = self.units.evenness(t, max(axis.hi - axis.lo for axis in self.axes))
+        return even.sqrt() if self.fluxes else even
 
     def layers(self, points: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """For each quenched end: its axis, the distance to it over 2√(αt), and 2√(αt)."""
@@ -87,7 +97,9 @@ def quenched_sides(problem: Heat, units: Units) -> list[str]:
     for facet in problem.layout.sample_boundary(64 * len(problem.boundary), 0):
         condition, x = problem.boundary[str(facet.side)], torch.from_numpy(facet.x)
         if isinstance(condition, Dirichlet):
-            wall = evaluate(condition.g, "Dirichlet's g", At(x, x.new_zeros(len(x))))
+            wall = evaluate(
+                condition.g, "Dirichlet's g", At(x, x.new_full((len(x),), 1e-14 * problem.duration))
+            )
             gap = wall - evaluate(problem.initial, "initial", At(x))
             if gap.abs().max() > 1e-4 * units.spread:
                 sides.append(str(facet.side))

@@ -55,6 +55,15 @@ class Series:
                 break
         return best
 
+    @staticmethod
+    def trend(x: Tensor, values: Tensor, lo: Sequence[float], hi: Sequence[float]) -> Series:
+        """The least-squares cubic through values [N] at scattered points [N, d]."""
+        shape, box = (4,) * len(lo), (tuple(map(float, lo)), tuple(map(float, hi)))
+        low = torch.from_numpy(np.indices(shape).sum(0).ravel() < 4)
+        terms = torch.eye(len(low), dtype=torch.float64)[:, low].unflatten(0, shape)
+        basis = Series(terms, *box)._values(x)
+        return Series(terms @ torch.linalg.pinv(basis, rtol=1e-6) @ values[:, None], *box)
+
     def __call__(self, x: Tensor) -> Tensor:
         return _Evaluate.apply(x, self).reshape(len(x), *self.shape)
 

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from .._problems.conditions import Periodic
+from .._problems.conductivity import eigenpairs
 from .._problems.data import At, evaluate
 from .._problems.points import Sampler
 from .._problems.problems import Heat, Problem
+from .differences import partial
 from .residuals import capacity, misfit
 from .scales import Scales
+from .series import Series
 
 ONSET = 0.03  # the time before which nothing needs resolving, as a fraction of `pace`
 
@@ -28,17 +31,24 @@ class Units:
     length: float  # ℓ: 1/ℓ is about the wavenumber of the slowest mode
     scale: float  # the distance over which u changes by about `spread`
     floating: bool  # no side ties u to a value, so that mode is the constant
+    trend: Series | None = None  # the logarithm of the local flux scale over S
     duration: float | None = None
     diffusivity: float = 1.0  # S / c
 
     @staticmethod
-    def of(problem: Problem, scales: Scales, conductivity: float) -> Units:
-        """Estimate the units from the data, for a flux scale S = `conductivity`."""
+    def of(problem: Problem, scales: Scales, conductivity: float, local: bool = True) -> Units:
+        """Estimate the units from the data, for a flux scale S = `conductivity`.
+
+        If `local`, S follows the trend of a conductivity that spans decades.
+        """
         medium, duration = problem.media[0], problem.duration
         points = Sampler(problem.layout, duration).interior(512, 0)
         inside = located(problem, points, scales.offset)
-        source = evaluate(medium.source, "source", inside)
-        conductance, inflow, weights = _exchange(problem, inside, scales.offset, conductivity)
+        trend = _trend(problem, inside) if local else None
+        source = evaluate(medium.source, "source", inside) / _relative(trend, inside.x)
+        conductance, inflow, weights = _exchange(
+            problem, inside, scales.offset, conductivity, trend
+        )
         heating = (source.square().mean().sqrt() + inflow.abs() @ weights).item()
         floating, across = conductance == 0, scales.length / math.pi
         length = across if floating else math.sqrt(conductivity / conductance)
@@ -49,7 +59,7 @@ class Units:
             net = (source.mean() + inflow @ weights).item()
             offset += net * (length**2 - varying**2) / conductivity
             spread = _spread(scales, heating * varying**2 / conductivity)
-            return Units(offset, spread, conductivity, length, varying, floating)
+            return Units(offset, spread, conductivity, length, varying, floating, trend)
 
         diffusivity = conductivity / capacity(medium, inside.x).mean().item()
         reached = diffusivity * problem.duration
@@ -60,8 +70,9 @@ class Units:
         if floating and heating * area > conductivity * scales.spread:
             # It warms without bound, and never forgets an error in its heat.
             length = max(length, math.sqrt(reached))
-        finest = min(math.sqrt(reached), _finest(problem, inside.x, varying))
-        return Units(offset, spread, conductivity, length, finest, floating, duration, diffusivity)
+        finest = min(math.sqrt(reached), _finest(problem, inside, conductivity, varying))
+        sizes = offset, spread, conductivity, length, finest
+        return Units(*sizes, floating, trend, duration, diffusivity)
 
     @property
     def pace(self) -> float:
@@ -73,12 +84,20 @@ class Units:
         """t0 in the log time log(1 + t/t0)."""
         return ONSET * self.pace
 
+    def flux_scale(self, x: Tensor) -> Tensor | float:
+        """S at points [N, d]."""
+        return self.conductivity * _relative(self.trend, x)
+
     def reach(self, t: Tensor | None) -> Tensor:
         """The length over which a residual at time t acts on u: ℓ, or less while t is short."""
         if t is None:
             return torch.tensor(self.length, dtype=torch.float64)
         reached = self.diffusivity * (t + self.onset)
         return (reached / (1 + reached / self.length**2)).sqrt()
+
+    def evenness(self, t: Tensor, extent: float) -> Tensor:
+        """Falls from 1 once heat has crossed `extent` many times, and u is nearly uniform on it."""
+        return 1 / (1 + (self.reach(t) / extent) ** 2)
 
     def log_time(self, t: Tensor) -> Tensor:
         """Time on a logarithmic scale from 0 to 1."""
@@ -106,7 +125,7 @@ def depth(problem: Problem, normals: Tensor) -> Tensor:
 
 
 def _exchange(
-    problem: Problem, inside: At, u: float, conductivity: float
+    problem: Problem, inside: At, u: float, conductivity: float, trend: Series | None
 ) -> tuple[float, Tensor, Tensor]:
     """A unit of volume's conductance to the outside; prescribed inflows, and their area in it."""
     conductance, inflows, areas = 0.0, [inside.x.new_zeros(1)], [inside.x.new_zeros(1)]
@@ -120,11 +139,23 @@ def _exchange(
         residual, h = misfit(condition, At(x, t, level), level, 0 * level)
         # The factor 5 makes ℓ = L/π between two Dirichlet walls.
         wall = 5 * conductivity / depth(problem, torch.from_numpy(facet.normal))
+        h = None if h is None else h / _relative(trend, x)
         conductance += (w @ (wall if h is None else h * wall / (h + wall))).item()
         if h is not None:
-            inflows.append(-residual * (h == 0))
+            inflows.append(-residual * (h == 0) / _relative(trend, x))
             areas.append(w)
     return conductance, torch.cat(inflows), torch.cat(areas)
+
+
+def _trend(problem: Problem, inside: At) -> Series | None:
+    logs = eigenpairs(problem.media[0].conductivity, inside).values.log().mean(1)
+    if logs.max() - logs.min() < math.log(30):
+        return None
+    return Series.trend(inside.x, logs - (logs.max() + logs.min()) / 2, *problem.domain.bounds)
+
+
+def _relative(trend: Series | None, x: Tensor) -> Tensor | float:
+    return 1.0 if trend is None else trend(x).exp()
 
 
 def _spread(scales: Scales, heated: float) -> float:
@@ -133,12 +164,17 @@ def _spread(scales: Scales, heated: float) -> float:
     return (1e-6 * abs(scales.offset) or 1.0) if constant else spread
 
 
-def _finest(problem: Heat, x: Tensor, length: float) -> float:
-    """The length over which the initial state varies, at most `length`."""
-    near = x.lerp(x.roll(1, 0), 1e-3)
-    near = torch.where(torch.from_numpy(problem.domain.contains(near.numpy()))[:, None], near, x)
-    f, g = (evaluate(problem.initial, "initial", At(p)) for p in (x, near))
-    change = (f - g).norm().item() * math.sqrt(problem.dimension)
-    if change == 0:
+def _finest(problem: Heat, at: At, conductivity: float, length: float) -> float:
+    """The length, at most `length`, whose mode decays as fast as the initial state does."""
+
+    def initial(x: Tensor) -> Tensor:
+        return evaluate(problem.initial, "initial", At(x))
+
+    axes, domain = range(problem.dimension), problem.domain
+    slopes = [partial(lambda x, _: initial(x), i, domain, at.x, 2**-14) for i in axes]
+    gradient = torch.stack(slopes, 1).nan_to_num()
+    flux = eigenpairs(problem.media[0].conductivity, at).times(gradient)
+    energy = (flux * gradient).sum(1).mean().item() / conductivity
+    if energy <= 0:
         return length
-    return min(length, max(1e-3 * length, (f.std() * (x - near).norm()).item() / change))
+    return min(length, max(1e-3 * length, initial(at.x).std().item() / math.sqrt(energy)))

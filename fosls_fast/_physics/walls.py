@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from .._kernels import Jet
-from .._lsq.derivatives import slope
 from .._problems.conditions import Dirichlet, Neumann, Periodic
 from .._problems.conductivity import eigenpairs, is_nonlinear
 from .._problems.data import At, evaluate
 from .._problems.problems import Heat
 from .classical import heat
+from .differences import partial
 from .fronts import Front, penetration
 from .residuals import capacity, misfit
 from .series import Series
@@ -75,23 +75,22 @@ def walls(
     if isinstance(problem.boundary["xmin"], Periodic):
         return ()
     return tuple(
-        _wall(problem, side, end, far, _start(problem, initial, inner, end, far), spread, slopes)
+        _wall(problem, side, end, far, _start(problem, initial, inner, end), spread, slopes)
         for side, end, far in (("xmin", a, b), ("xmax", b, a))
     )
 
 
 def _start(
-    problem: Heat, initial: Series | None, inner: Sequence[Front], end: float, far: float
+    problem: Heat, initial: Series | None, inner: Sequence[Front], end: float
 ) -> list[Tensor]:
     """The initial value and slope at one end and, if it is known, the curvature."""
     x = torch.tensor([[end]], dtype=torch.float64)
     if initial is None:
 
-        def value(shift: Tensor) -> Tensor:
-            return evaluate(problem.initial, "initial", At(x + shift[:, None]))
+        def value(there: Tensor, *_: Tensor) -> Tensor:
+            return evaluate(problem.initial, "initial", At(there))
 
-        f_x = slope(value, lambda s: (s * (far - end) >= 0).reshape(1), 1e-4 * abs(far - end))
-        return [value(x.new_zeros(1)), f_x]
+        return [value(x), partial(value, 0, problem.domain, x, 2**-14)]
     f, f_x = initial(x), initial.derivative(0)(x)
     for front in inner:
         f, f_x = map(torch.add, (f, f_x), front.layer(x[0], x.new_zeros(1)))
@@ -110,7 +109,7 @@ def _wall(
     condition, medium = problem.boundary[side], problem.media[0]
     x, outward = torch.tensor([[end]], dtype=torch.float64), math.copysign(1, end - far)
     f, f_x, *curvature = start
-    at = At(x, x.new_zeros(1), f)
+    at = At(x, x.new_full((1,), 1e-14 * problem.duration), f)  # data may switch on after t = 0
     conductivity = eigenpairs(medium.conductivity, at).values.item()
     dirichlet = isinstance(condition, Dirichlet)
     unit = 1.0 if dirichlet else outward / conductivity

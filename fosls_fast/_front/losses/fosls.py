@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -10,10 +11,14 @@ from ..._kernels import Jet
 from ..._lsq.objective import Term
 from ..._physics import residuals
 from ..._physics.ansatz import library_trial
+from ..._physics.classical import conductivity_jump
 from ..._physics.units import Units
 from ..._problems.data import At, number
 from ..._problems.problems import Diffusion, Heat, Problem
+from .. import solver
 from .posed import CONDITIONS, ProblemLoss
+
+CONTRAST = 30  # the largest jump in Λ that is accepted; the network rounds it off
 
 
 class FoslsLoss(ProblemLoss):
@@ -44,10 +49,16 @@ class FoslsLoss(ProblemLoss):
         distributed: bool = True,
     ) -> None:
         super().__init__(problem, (Diffusion, Heat), seed, backend, distributed)
-        if flux_scale is None:
-            flux_scale = self._scales.weakest
-        self.flux_scale = number(flux_scale, "flux_scale", positive=True)
-        self.units = Units.of(problem, self._scales, self.flux_scale)
+        if (
+            jump := conductivity_jump(problem, self._scales.offset, math.log(CONTRAST))
+        ) is not None:
+            raise ValueError(
+                f"the conductivity jumps more than {CONTRAST}-fold near x = {jump.tolist()}, which "
+                "one smooth network cannot hold; give the two parts as materials to solve"
+            )
+        chosen = solver.flux_scale(problem) if flux_scale is None else flux_scale
+        self.flux_scale = number(chosen, "flux_scale", positive=True)
+        self.units = Units.of(problem, self._scales, self.flux_scale, local=flux_scale is None)
         self.trial = library_trial(problem, self.units, problem.dimension)
         self.outputs = 1 + problem.dimension
         self._begin(points, boundary_points)
@@ -56,7 +67,7 @@ class FoslsLoss(ProblemLoss):
         medium, units = self.problem.media[0], self.units
 
         def residual(at: At, jet: Jet, block: slice) -> Tensor:
-            return residuals.interior(medium, at, jet, units.reach(at.t), units.conductivity)
+            return residuals.interior(medium, at, jet, units.reach(at.t), units.flux_scale(at.x))
 
         names = ("balance", *["constitutive"] * self.problem.dimension)
         return [self._term(names, points, residual, self._linear_inside)]

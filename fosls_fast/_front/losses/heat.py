@@ -53,7 +53,7 @@ class HeatLoss(ProblemLoss):
     ) -> None:
         super().__init__(problem, (Heat,), seed, backend, distributed)
         scales = self._scales
-        if (jump := classical.conductivity_jump(problem, scales.offset)) is not None:
+        if (jump := classical.conductivity_jump(problem, scales.offset, 1e-3)) is not None:
             raise ValueError(
                 f"the conductivity jumps near x = {jump.tolist()}, where a second-order residual "
                 "means nothing; give the two parts as materials to solve, or use FoslsLoss"
@@ -79,7 +79,7 @@ class HeatLoss(ProblemLoss):
         problem, units = self.problem, self.units
 
         def residual(at: At, jet: Jet, block: slice) -> Tensor:
-            size = units.reach(at.t) ** 2 / units.conductivity if self.scaled else 1.0
+            size = units.reach(at.t) ** 2 / units.flux_scale(at.x) if self.scaled else 1.0
             return size * classical.heat(problem, at, jet)
 
         pairs = classical.space_pairs(problem.dimension)

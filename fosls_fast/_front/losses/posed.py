@@ -24,8 +24,9 @@ from ..._problems.conductivity import Conductivity, is_nonlinear
 from ..._problems.data import At, Nonlinear, evaluate
 from ..._problems.points import Grid, Sampler, Side
 from ..._problems.problems import Diffusion, Heat, Problem
-from ..._results.solution import Accuracy, Solution
+from ..._results.solution import Solution
 from ..._results.trained import TrainedField
+from ..solver import assess
 from .base import Loss
 
 Residual = Callable[[At, Jet, slice], Tensor]
@@ -172,7 +173,7 @@ class ProblemLoss(Loss):
             # Through the face of a thin body, a little flux changes u a lot.
             reach = self.units.reach(at.t)
             length = reach**2 / torch.minimum(reach, depth(self.problem, normals) / 2)
-            return residuals.boundary(condition, at, u, inflow, length, self.units.conductivity)
+            return residuals.boundary(condition, at, u, inflow, length, self.units.flux_scale(at.x))
 
         law = self._law()
         through_law = not dirichlet and law is not None and is_nonlinear(law)
@@ -184,7 +185,3 @@ class ProblemLoss(Loss):
             return jet.value[:, 0] - evaluate(problem.initial, "initial", At(at.x))
 
         return self._term(("initial",), points, residual, linear=True)
-
-
-def assess(problem: Problem, field: TrainedField) -> Accuracy:
-    raise NotImplementedError("error estimates for a trained network")
