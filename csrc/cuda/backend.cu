@@ -52,8 +52,8 @@ class Device {
   // For a kernel whose threads stride over `count` items.
   template <class Arguments>
   void launch_over(void (*kernel)(Arguments), const Arguments& arguments, Index count) const {
-    const Index blocks = std::min<Index>(divide_up(count, 256), 8 * card.multiprocessors);
-    if (blocks) launch(kernel, arguments, blocks, 8, 0);
+    const Index blocks = std::min<Index>(divide_up(count, 128), 16 * card.multiprocessors);
+    if (blocks) launch(kernel, arguments, blocks, 4, 0);
   }
 
   Card card;

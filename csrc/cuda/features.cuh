@@ -17,7 +17,7 @@ struct Features {
 };
 
 template <class T>
-__global__ void __launch_bounds__(256) features(const __grid_constant__ Features<T> job) {
+__global__ void features(const __grid_constant__ Features<T> job) {
   const int inputs = job.layer.inputs, units = job.layer.outputs;
   for (Index i = Index{blockIdx.x} * blockDim.x + threadIdx.x; i < job.points * units;
        i += gridDim.x * blockDim.x) {

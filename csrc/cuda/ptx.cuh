@@ -38,7 +38,8 @@ __device__ __forceinline__ unsigned thread() {
 __device__ __forceinline__ void mma(float (&c)[4][4], const float (&a)[4], const float (&b)[4][2]) {
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+    asm volatile(
+        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[j][0]), "+f"(c[j][1]), "+f"(c[j][2]), "+f"(c[j][3])
         : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
@@ -51,7 +52,8 @@ __device__ __forceinline__ void mma(double (&c)[4][4], const double (&a)[4],
 #if __CUDA_ARCH__ >= 900
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "
+    asm volatile(
+        "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+d"(c[j][0]), "+d"(c[j][1]), "+d"(c[j][2]), "+d"(c[j][3])
         : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[j][0]), "d"(b[j][1]));
@@ -62,9 +64,9 @@ __device__ __forceinline__ void mma(double (&c)[4][4], const double (&a)[4],
   for (int i = 0; i < 4; ++i) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-          : "+d"(c[j][i % 2 * 2]), "+d"(c[j][i % 2 * 2 + 1])
-          : "d"(a[i]), "d"(b[j][i / 2]));
+      asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                   : "+d"(c[j][i % 2 * 2]), "+d"(c[j][i % 2 * 2 + 1])
+                   : "d"(a[i]), "d"(b[j][i / 2]));
     }
   }
 #endif

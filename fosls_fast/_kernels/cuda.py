@@ -163,7 +163,8 @@ def _results(
     yield from zip(("residual", "Jacobian"), got, (r, matrix), strict=True)
 
     # With enough copies of the batch, each block adds several tiles to its sums.
-    copies = 4 * torch.cuda.get_device_properties(device).multi_processor_count
+    narrow = all(len(weight) < 100 for weight in layers.weights)  # wide ones would need much memory
+    copies = 4 * torch.cuda.get_device_properties(device).multi_processor_count if narrow else 2
     many = [None if tensor is None else torch.cat([tensor] * copies) for tensor in rows]
     sums = copies * r.square().sum(), 2 * copies * torch.einsum("nr,nrp->p", r, matrix)
     got = blank(sums[0]), blank(sums[1])

@@ -1,0 +1,85 @@
+// Runs every operation once on the shim, for the sanitizers, which Python is too large to run
+// under. Arrays have exactly their size, and outputs start as NaN: any left so is an error.
+//
+//   driver fma|mma|tf32 32|64 SHARED_KB POINTS STREAMS WIDTHS...
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <random>
+#include <string>
+
+#include "backend.cu"
+
+namespace {
+
+using namespace fosls;
+
+void* allocate(const Context& context, std::size_t bytes) {
+  auto& held = *static_cast<std::deque<std::vector<char>>*>(context.owner);
+  return held.emplace_back(bytes, char(0xff)).data();
+}
+
+template <class T>
+bool run(const Kernels<T>& kernels, bool tf32, int points, int count, std::vector<int> widths) {
+  std::mt19937 generator;
+  std::deque<std::vector<T>> inputs, outputs;
+  const auto input = [&](Index size, double scale = 1) {
+    std::normal_distribution<double> normal(0, scale);
+    for (T& value : inputs.emplace_back(size)) value = T(normal(generator));
+    return inputs.back().data();
+  };
+  const auto output = [&](Index size) { return outputs.emplace_back(size, T(NAN)).data(); };
+
+  std::vector<Layer<T>> layers;
+  Index parameters = 0;
+  for (std::size_t l = 1; l < widths.size(); ++l) {
+    const int k = widths[l - 1], m = widths[l];
+    const auto activation = l + 1 < widths.size() ? Activation(l % 7) : Activation::none;
+    layers.push_back({input(m * k, 1 / std::sqrt(k)), input(m), k, m, activation, parameters,
+                      parameters + m * k});
+    parameters += m * k + m;
+  }
+  const Network<T> net{layers.data(), int(layers.size()), parameters};
+  const int in = widths.front(), out = widths.back(), rows = 2;
+  const Product products[] = {{count - 1, 1, 1}, {count - 1, 1, count - 2}};
+  const Seeds<T> seeds{
+      input(points * count * in), input(points * 2), products, points, count, count - 2, 2};
+  const Seeds<T> values{input(5 * in), nullptr, nullptr, 5, 1, 0, 0};
+  const Batch<T> batches[] = {
+      {seeds, input(points * rows * count * out), input(points * rows), rows},
+      {values, input(5 * out), input(5), 1}};
+
+  std::deque<std::vector<char>> workspaces;
+  const Context context{allocate, &workspaces, 1, nullptr, 0, nullptr, tf32};
+  kernels.push(context, {net.layers, 1, 0}, seeds, output(points * count * widths[1]));
+  kernels.push(context, net, seeds, output(points * count * out));
+  kernels.pull(context, net, seeds, input(points * count * out), output(parameters),
+               output(points * count * in));
+  kernels.squares(context, net, batches, 2, output(1), output(parameters));
+  kernels.jacobian(context, net, batches[0], output(points * rows),
+                   output(points * rows * parameters));
+  for (const std::vector<T>& array : outputs) {
+    if (!std::all_of(array.begin(), array.end(), [](T v) { return std::isfinite(v); }))
+      return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+int main(int count, char** words) {
+  const std::string engine = words[1];
+  const Backend& backend = engine == "fma" ? cuda_fma_backend : cuda_mma_backend;
+  std::vector<int> numbers;
+  for (int i = 2; i < count; ++i) numbers.push_back(std::atoi(words[i]));
+  shim::shim_card.block_memory = 1024 * numbers[1];
+  const auto attempt = [&](const auto& kernels) {
+    return run(kernels, engine == "tf32", numbers[2], numbers[3],
+               {numbers.begin() + 4, numbers.end()});
+  };
+  if (numbers[0] == 32 ? attempt(backend.float32) : attempt(backend.float64)) return 0;
+  std::fputs("an output was left unset, or computed from memory that was\n", stderr);
+  return 1;
+}

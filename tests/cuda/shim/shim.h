@@ -1,0 +1,233 @@
+// Runs CUDA source on the host, a thread for each CUDA thread. It stands in for the CUDA runtime
+// and for csrc/cuda/ptx.cuh; the compiler includes it ahead of the real kernels.
+//
+// It is stricter than a card where that finds faults: shared memory starts as NaN and has exactly
+// the size asked for, asynchronous copies land as late as they may, launches are held to the card's
+// limits, and two blocks run at once.
+#pragma once
+#define FOSLS_PTX_CUH
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+struct dim3 {
+  unsigned x;
+  dim3(unsigned x = 1) : x(x) {}
+};
+
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
+struct alignas(16) double2 {
+  double x, y;
+};
+
+inline thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+inline unsigned __float_as_uint(float x) {
+  unsigned bits;
+  std::memcpy(&bits, &x, 4);
+  return bits;
+}
+
+inline float __uint_as_float(unsigned bits) {
+  float x;
+  std::memcpy(&x, &bits, 4);
+  return x;
+}
+
+namespace shim {
+
+struct Launch {
+  int blocks, threads, shared_bytes;
+  void* stream;
+};
+
+// The tests set and read this through ctypes: see `Card` in conftest.py.
+struct Card {
+  int multiprocessors = 2, block_memory = 227 * 1024;  // an H100's shared memory
+  int error = 0;                                       // what launches return
+  bool idle = false;                                   // launches are logged but not run
+  int launches = 0;
+  Launch log[3];  // the first ones
+};
+
+extern "C" {
+__attribute__((visibility("default"), used)) inline Card shim_card;
+}
+
+// Operands are double-buffered, so that one meeting an exchange is enough.
+struct Warp {
+  double a[2][16][8], b[2][4][8][8];
+  unsigned arrivals = 0;
+};
+
+struct Block {
+  pthread_barrier_t barrier;
+  std::vector<Warp> warps;
+  std::vector<char> memory;
+};
+
+inline thread_local Block* block;
+inline thread_local unsigned exchanges;
+inline thread_local std::vector<std::pair<void*, const void*>> copies;
+inline std::map<const void*, int> granted;
+
+inline float truncate(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000u); }
+
+inline double truncate(double x) { return x; }
+
+// Tensor cores round float sums towards zero.
+inline void assign(float& to, double sum) {
+  to = float(sum);
+  if (std::abs(to) > std::abs(sum)) to = std::nextafter(to, 0.0f);
+}
+
+inline void assign(double& to, double sum) { to = sum; }
+
+// The fragments are those of "Matrix Fragments for mma.m16n8k8" in the PTX ISA. The thread
+// sanitizer must not see this exchange: on a card it orders no access to memory.
+template <class T>
+__attribute__((no_sanitize_thread, noinline)) void multiply(double (&sums)[4][4], const T (&a)[4],
+                                                            const T (&b)[4][2], Warp& warp) {
+  const int group = threadIdx.x % 32 >> 2, thread = threadIdx.x % 4, turn = exchanges++ % 2;
+  for (int i = 0; i < 4; ++i) {
+    warp.a[turn][i % 2 ? group + 8 : group][i < 2 ? thread : thread + 4] = truncate(a[i]);
+    warp.b[turn][i][thread][group] = truncate(b[i][0]);
+    warp.b[turn][i][thread + 4][group] = truncate(b[i][1]);
+  }
+  __atomic_add_fetch(&warp.arrivals, 1, __ATOMIC_SEQ_CST);
+  while (__atomic_load_n(&warp.arrivals, __ATOMIC_SEQ_CST) < 32 * exchanges) sched_yield();
+  for (int j = 0; j < 4; ++j) {
+    for (int i = 0; i < 4; ++i) {
+      const int row = i < 2 ? group : group + 8, column = thread * 2 + (i & 1);
+      for (int k = 0; k < 8; ++k) sums[j][i] += warp.a[turn][row][k] * warp.b[turn][j][k][column];
+    }
+  }
+}
+
+}  // namespace shim
+
+inline void __syncthreads() { pthread_barrier_wait(&shim::block->barrier); }
+
+// Not atomic, so that the thread sanitizer reports any sum whose order is left open.
+template <class T>
+void atomicAdd(T* sum, T value) {
+  *sum += value;
+}
+
+namespace fosls::cuda {
+
+constexpr bool kTensorCores = true;
+
+inline unsigned thread() { return threadIdx.x; }
+inline void* shared_memory() { return shim::block->memory.data(); }
+
+template <class T>
+void mma(T (&c)[4][4], const T (&a)[4], const T (&b)[4][2]) {
+  double sums[4][4];
+  for (int n = 0; n < 16; ++n) sums[n / 4][n % 4] = c[n / 4][n % 4];
+  shim::multiply(sums, a, b, shim::block->warps[threadIdx.x / 32]);
+  for (int n = 0; n < 16; ++n) shim::assign(c[n / 4][n % 4], sums[n / 4][n % 4]);
+}
+
+inline void store_vector(float* to, float x, float y, float z, float w) {
+  *reinterpret_cast<float4*>(to) = {x, y, z, w};
+}
+
+inline void store_vector(double* to, double x, double y) {
+  *reinterpret_cast<double2*>(to) = {x, y};
+}
+
+inline void start_copy(void* to, const void* from) {
+  std::memset(to, 0xff, 16);
+  shim::copies.emplace_back(to, from);
+}
+
+inline void await_copies() {
+  for (const auto& [to, from] : shim::copies) std::memcpy(to, from, 16);
+  shim::copies.clear();
+}
+
+}  // namespace fosls::cuda
+
+using cudaError_t = int;
+using cudaStream_t = void*;
+enum { cudaSuccess, cudaErrorInvalidValue };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaDeviceAttr {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin,
+  cudaDevAttrMaxSharedMemoryPerMultiprocessor,
+  cudaDevAttrReservedSharedMemoryPerBlock,
+};
+
+inline const char* cudaGetErrorString(cudaError_t) { return "the shim refused"; }
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0; }
+inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) {
+  const shim::Card& card = shim::shim_card;
+  const int values[] = {card.multiprocessors, card.block_memory, card.block_memory + 1024, 1024};
+  *value = values[name];
+  return cudaSuccess;
+}
+
+template <class Arguments>
+cudaError_t cudaFuncSetAttribute(void (*kernel)(Arguments), cudaFuncAttribute, int bytes) {
+  shim::granted[reinterpret_cast<const void*>(kernel)] = bytes;
+  return cudaSuccess;
+}
+
+template <class Arguments>
+cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 threads, void** arguments,
+                             std::size_t bytes, cudaStream_t stream) {
+  shim::Card& card = shim::shim_card;
+  const int allowed = std::max(48 * 1024, shim::granted[reinterpret_cast<const void*>(kernel)]);
+  if (!grid.x || threads.x > 1024 || bytes > std::size_t(std::min(allowed, card.block_memory))) {
+    return cudaErrorInvalidValue;
+  }
+  if (card.error) return card.error;
+  if (card.launches < 3)
+    card.log[card.launches] = {int(grid.x), int(threads.x), int(bytes), stream};
+  card.launches += 1;
+  if (card.idle) return cudaSuccess;
+
+  std::vector<shim::Block> blocks(std::min(grid.x, 2u));
+  const auto run = [&](unsigned first, unsigned thread) {
+    shim::block = &blocks[first];
+    threadIdx = thread, blockDim = threads, gridDim = grid;
+    for (blockIdx = first; blockIdx.x < grid.x; blockIdx.x += blocks.size()) {
+      kernel(*static_cast<Arguments*>(arguments[0]));
+      if (!bytes) continue;
+      __syncthreads();
+      if (thread == 0) std::memset(shim::block->memory.data(), 0xff, bytes);
+      __syncthreads();
+    }
+  };
+  std::vector<std::thread> pool;
+  for (unsigned i = 0; i < blocks.size(); ++i) {
+    pthread_barrier_init(&blocks[i].barrier, nullptr, threads.x);
+    blocks[i].warps.resize(threads.x / 32);
+    blocks[i].memory.assign(bytes, char(0xff));
+    for (unsigned thread = 0; thread < threads.x; ++thread) pool.emplace_back(run, i, thread);
+  }
+  for (std::thread& thread : pool) thread.join();
+  for (shim::Block& block : blocks) pthread_barrier_destroy(&block.barrier);
+  return cudaSuccess;
+}

@@ -1,0 +1,73 @@
+"""The nvcc step of setup.py, and what ptxas makes of the kernels."""
+
+import re
+import runpy
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
+
+
+@pytest.fixture
+def build(monkeypatch):
+    """A function from environment variables to the names in setup.py. It builds nothing."""
+    for requirement in ("ninja", "pybind11"):
+        pytest.importorskip(requirement)
+    monkeypatch.setattr("setuptools.setup", lambda **options: None)
+
+    def load(**environment):
+        for name, value in {"FOSLS_FAST_CUDA": "", **environment}.items():
+            monkeypatch.setenv(name, value)
+        return runpy.run_path(str(Path(__file__).resolve().parents[2] / "setup.py"))
+
+    return load
+
+
+@needs_nvcc
+@pytest.mark.parametrize("architecture", ["7.5", "8.0", "9.0"])
+def test_no_warnings_and_no_spills(build, architecture, tmp_path):
+    setup = build(FOSLS_FAST_CUDA="1", TORCH_CUDA_ARCH_LIST=architecture)
+    command = setup["compile_commands"](setup["COMPILER"])["cuda.o"]
+    output = ["-Xptxas=-v", "-c", "-o", tmp_path / "cuda.o"]
+    report = subprocess.run([*command, *output], capture_output=True, text=True)
+    assert report.returncode == 0 and "warning" not in report.stderr, report.stderr
+    assert len(re.findall(r"entry function '\w*fused", report.stderr)) == 4
+    assert set(re.findall(r"(\d+) bytes spill", report.stderr)) == {"0"}, report.stderr
+
+
+@pytest.mark.parametrize(
+    ("listed", "codes"),
+    [
+        ("", "sm_75 sm_80 compute_90 sm_90"),
+        ("6.1;8.6+PTX 9.0a", "compute_86 sm_86 sm_90a"),
+        ("Hopper;12.0", "sm_120 compute_90 sm_90"),
+    ],
+)
+def test_architecture_list(build, listed, codes):
+    flags = build(FOSLS_FAST_CUDA="0", TORCH_CUDA_ARCH_LIST=listed)["architecture_flags"]()
+    assert [flag.split(",code=")[1] for flag in flags] == codes.split()
+
+
+@pytest.mark.parametrize("listed", ["sm_90", "6.1"])
+def test_a_bad_architecture_list_is_refused(build, listed):
+    with pytest.raises(ValueError, match="TORCH_CUDA_ARCH_LIST"):
+        build(FOSLS_FAST_CUDA="0", TORCH_CUDA_ARCH_LIST=listed)["architecture_flags"]()
+
+
+def test_cuda_can_be_switched_off(build):
+    setup = build(FOSLS_FAST_CUDA="0")
+    assert not re.search("nvcc|cudart|FOSLS_CUDA", setup["ninja_file"](setup["COMPILER"]))
+
+
+def test_a_broken_nvcc_fails_the_build_only_if_cuda_is_required(build, tmp_path, capsys):
+    nvcc = tmp_path / "bin" / "nvcc"
+    nvcc.parent.mkdir()
+    nvcc.write_text("#!/bin/sh\necho unsupported GNU version >&2; exit 1\n")
+    nvcc.chmod(0o755)
+    assert build(CUDA_HOME=str(tmp_path))["CUDA"] is None
+    assert "unsupported GNU version" in capsys.readouterr().err
+    with pytest.raises(RuntimeError, match="unsupported GNU version"):
+        build(CUDA_HOME=str(tmp_path), FOSLS_FAST_CUDA="1")
