@@ -29,6 +29,7 @@ class Tile {
   // Each thread's sum of squared residuals.
   static FOSLS_DEVICE T* losses(const Job<T>& job) { return arena(job) + job.arena.losses_at; }
 
+  // Ends on a barrier.
   FOSLS_DEVICE void run() const {
     read_seeds();
     __syncthreads();
@@ -246,7 +247,6 @@ class Tile {
 // Adds up one value of each thread in a fixed order, into `sum`.
 template <class T>
 FOSLS_DEVICE void add_up(T* values, T* sum) {
-  __syncthreads();
   if (thread() < 32) {
     for (unsigned i = thread() + 32; i < blockDim.x; i += 32) values[thread()] += values[i];
   }

@@ -78,13 +78,15 @@ struct Warp {
 };
 
 struct Block {
-  pthread_barrier_t barrier;
+  // Used in turn. With one, the thread sanitizer would take a fast thread's next arrival to come
+  // before a slow thread's departure, and miss the races between them.
+  pthread_barrier_t barriers[2];
   std::vector<Warp> warps;
   std::vector<char> memory;
 };
 
 inline thread_local Block* block;
-inline thread_local unsigned exchanges;
+inline thread_local unsigned exchanges, meetings;
 inline thread_local std::vector<std::pair<void*, const void*>> copies;
 inline std::map<const void*, int> granted;
 
@@ -123,7 +125,7 @@ __attribute__((no_sanitize_thread, noinline)) void multiply(double (&sums)[4][4]
 
 }  // namespace shim
 
-inline void __syncthreads() { pthread_barrier_wait(&shim::block->barrier); }
+inline void __syncthreads() { pthread_barrier_wait(&shim::block->barriers[shim::meetings++ % 2]); }
 
 // Not atomic, so that the thread sanitizer reports any sum whose order is left open.
 template <class T>
@@ -222,12 +224,14 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 threads,
   };
   std::vector<std::thread> pool;
   for (unsigned i = 0; i < blocks.size(); ++i) {
-    pthread_barrier_init(&blocks[i].barrier, nullptr, threads.x);
+    for (auto& barrier : blocks[i].barriers) pthread_barrier_init(&barrier, nullptr, threads.x);
     blocks[i].warps.resize(threads.x / 32);
     blocks[i].memory.assign(bytes, char(0xff));
     for (unsigned thread = 0; thread < threads.x; ++thread) pool.emplace_back(run, i, thread);
   }
   for (std::thread& thread : pool) thread.join();
-  for (shim::Block& block : blocks) pthread_barrier_destroy(&block.barrier);
+  for (shim::Block& block : blocks) {
+    for (auto& barrier : block.barriers) pthread_barrier_destroy(&barrier);
+  }
   return cudaSuccess;
 }
