@@ -1,5 +1,7 @@
 // The CUDA back ends: one with tensor cores and one with plain FMAs. A call queues its kernels on
 // torch's stream and returns. It keeps no state and waits for nothing, so a graph can capture it.
+#include <vector>
+
 #include "features.cuh"
 #include "parameters.cuh"
 #include "plan.cuh"
@@ -92,19 +94,33 @@ class Call {
     job.shape = shape_of(net);
   }
 
+  // The launches share one workspace: each block goes on with the sums that it finds there.
   void run(const Batch<T>* batches, int count, T* loss = nullptr, T* gradient = nullptr) {
-    int next = 0;
-    do {
-      const bool accumulate = next > 0;
+    std::vector<std::pair<Job<T>, Grid>> launches;
+    Index overflow = 0;
+    for (int next = 0; next < count;) {
       const int parts = take(batches, count, next);
       const Grid grid = Planner<T>(device_.card, job, parts).plan();
-      if (grid.blocks) sweep(grid);
-      if (!loss && !gradient) continue;
-      const Reduction<T> sum{job.sums, grid.blocks, accumulate, gradient, loss, job.shape};
-      const int warps = std::clamp(grid.blocks / 8, 1, 32);
-      device_.launch(reduce<T>, sum, gradient ? job.shape.sums_size() / 32 : 1, warps,
-                     32 * warps * sizeof(double));
-    } while (next < count);
+      if (grid.blocks) launches.emplace_back(job, grid);
+      job.started = std::max(job.started, unsigned(grid.blocks));
+      overflow = std::max(overflow, grid.blocks * grid.overflow);
+    }
+    const int blocks = int(job.started);
+    const Index images = blocks ? Index{1 + job.backward} * job.shape.size : 0;
+    const Index sums = blocks * job.sums_size();
+    T* const workspace = device_.allocate<T>(images + sums + overflow);
+    fill_images(workspace, images);
+    for (auto& [next, grid] : launches) {
+      next.packed = workspace, next.sums = workspace + images, next.overflow = next.sums + sums;
+      device_.launch(grid.resident ? fused<T, true> : fused<T, false>, next, grid.blocks,
+                     grid.warps, grid.resident ? next.arena.size * sizeof(T) : 0);
+    }
+    if (!loss && !gradient) return;
+    const Reduction<T> reduction{workspace + images, job.sums_size(), blocks, gradient, loss,
+                                 job.shape};
+    const int warps = std::clamp(blocks / 8, 1, 32);
+    device_.launch(reduce<T>, reduction, 1 + (gradient ? job.shape.size / 32 : 0), warps,
+                   32 * warps * sizeof(double));
   }
 
   Job<T> job{};
@@ -137,23 +153,13 @@ class Call {
     return parts;
   }
 
-  void sweep(const Grid& grid) {
-    Packing<T> packing{nullptr, 1 + job.backward, {}, {}, job.shape};
+  void fill_images(T* packed, Index size) const {
+    Packing<T> packing{packed, int(size), {}, {}, job.shape};
     for (int l = 0; l < net_.depth; ++l) {
       packing.weights[l] = net_.layers[l].weight;
       packing.biases[l] = net_.layers[l].bias;
     }
-    const Index images = Index{packing.images} * job.shape.size;
-    job.packed = packing.packed =
-        device_.allocate<T>(images + grid.blocks * (grid.sums + grid.overflow));
-    job.sums = packing.packed + images;
-    job.overflow = job.sums + grid.blocks * grid.sums;
-    device_.launch_over(pack<T>, packing, images);
-    if (grid.resident) {
-      device_.launch(fused<T, true>, job, grid.blocks, grid.warps, job.arena.size * sizeof(T));
-    } else {
-      device_.launch(fused<T, false>, job, grid.blocks, grid.warps, 0);
-    }
+    device_.launch_over(pack<T>, packing, size);
   }
 
   const Device device_;

@@ -35,9 +35,6 @@ struct Shape {
   int depth;
   int size;  // of the packed image
   Stage stages[kMostLayers];
-
-  // Where a block's sums lie: its gradient like the packed image, then its loss.
-  FOSLS_INLINE int sums_size() const { return size + 32; }
 };
 
 struct Term {
@@ -89,10 +86,17 @@ struct Job {
   T* matrix;
   Index parameters;
 
+  unsigned started;  // the blocks whose sums an earlier launch has set
   unsigned tiles;
   Part<T> parts[kMostParts];
   Term terms[kMostProducts];
   Shape shape;
+
+  // A block's sums: its loss, padded, then its gradient laid out like the packed image.
+  FOSLS_INLINE Index sums_size() const {
+    if (operation == Operation::push || operation == Operation::jacobian) return 0;
+    return 32 + (backward ? shape.size : 0);
+  }
 };
 
 static_assert(sizeof(Job<double>) <= 4096);

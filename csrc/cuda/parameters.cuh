@@ -34,7 +34,7 @@ FOSLS_DEVICE Entry locate(const Shape& shape, int at, bool transposed) {
 template <class T>
 struct Packing {
   T* packed;
-  int images;                                           // 2 with the transposed one
+  int size;  // of one image, or two with the transposed one
   const T *weights[kMostLayers], *biases[kMostLayers];  // a null weight is the identity
   Shape shape;
 };
@@ -43,7 +43,7 @@ static_assert(sizeof(Packing<double>) <= 4096);
 
 template <class T>
 __global__ void pack(const __grid_constant__ Packing<T> job) {
-  for (int at = blockIdx.x * blockDim.x + threadIdx.x; at < job.images * job.shape.size;
+  for (int at = blockIdx.x * blockDim.x + threadIdx.x; at < job.size;
        at += gridDim.x * blockDim.x) {
     const bool transposed = at >= job.shape.size;
     const auto [l, m, k] = locate<T>(job.shape, transposed ? at - job.shape.size : at, transposed);
@@ -63,8 +63,8 @@ __global__ void pack(const __grid_constant__ Packing<T> job) {
 template <class T>
 struct Reduction {
   const T* sums;
+  Index stride;
   int blocks;          // of the fused kernel; may be 0
-  bool accumulate;     // add to the outputs, which an earlier launch has set
   T *gradient, *loss;  // either may be null
   Shape shape;
 };
@@ -73,10 +73,10 @@ struct Reduction {
 template <class T>
 __global__ void __launch_bounds__(1024) reduce(const __grid_constant__ Reduction<T> job) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-  const int at = job.shape.size + lane - 32 * blockIdx.x;  // from the end, where the loss is
-  T* to = at == job.shape.size ? job.loss : nullptr;
-  if (at < job.shape.size) {
-    const auto [l, m, k] = locate<T>(job.shape, at, false);
+  const int at = 32 * blockIdx.x + lane;
+  T* to = at == 0 ? job.loss : nullptr;
+  if (at >= 32) {
+    const auto [l, m, k] = locate<T>(job.shape, at - 32, false);
     const Stage& stage = job.shape.stages[l];
     const int begin = k < 0 ? stage.bias_at : stage.weight_at;
     if (begin >= 0 && m < stage.outputs && k < stage.inputs) {
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(1024) reduce(const __grid_constant__ Reduction
   if (to) {
 #pragma unroll 8
     for (int block = warp; block < job.blocks; block += warps) {
-      total += job.sums[Index{block} * job.shape.sums_size() + at];
+      total += job.sums[block * job.stride + at];
     }
   }
   double* const shares = static_cast<double*>(shared_memory());
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(1024) reduce(const __grid_constant__ Reduction
   __syncthreads();
   if (to && warp == 0) {
     for (int other = 1; other < warps; ++other) total += shares[32 * other + lane];
-    *to = T(job.accumulate ? *to + total : total);
+    *to = T(total);
   }
 }
 

@@ -21,7 +21,7 @@ constexpr Index kWorkspaceBytes = Index{32} << 20;
 struct Grid {
   int blocks, warps;
   bool resident;
-  Index sums, overflow;  // numbers for each block
+  Index overflow;  // numbers for each block
 };
 
 inline Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
@@ -78,12 +78,10 @@ class Planner {
     job_.arena = arena(rows, kept);
     job_.tiles = unsigned(count_tiles(rows));
     grid.warps = warps(rows);
-    const bool summed = job_.operation == Operation::pull || job_.operation == Operation::squares;
-    grid.sums = summed ? job_.shape.sums_size() : 0;
     grid.overflow = !grid.resident ? job_.arena.size : job_.backward ? job_.arena.stash_size() : 0;
     const Index each =
         grid.resident ? occupancy(rows, kept) : most_warps<T>(resident_) / grid.warps;
-    const Index bytes = std::max<Index>((grid.sums + grid.overflow) * sizeof(T), 1);
+    const Index bytes = std::max<Index>((job_.sums_size() + grid.overflow) * sizeof(T), 1);
     const Index afforded = std::max<Index>(card_.multiprocessors * kWorkspaceBytes / bytes, 1);
     grid.blocks = int(std::min({Index{job_.tiles}, card_.multiprocessors * each, afforded}));
     return grid;

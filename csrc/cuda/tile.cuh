@@ -22,9 +22,7 @@ class Tile {
                      : job.overflow + blockIdx.x * job.arena.size;
   }
 
-  static FOSLS_DEVICE T* sums(const Job<T>& job) {
-    return job.sums + Index{blockIdx.x} * job.shape.sums_size();
-  }
+  static FOSLS_DEVICE T* sums(const Job<T>& job) { return job.sums + blockIdx.x * job.sums_size(); }
 
   // Each thread's sum of squared residuals.
   static FOSLS_DEVICE T* losses(const Job<T>& job) { return arena(job) + job.arena.losses_at; }
@@ -50,7 +48,7 @@ class Tile {
 
   FOSLS_DEVICE const Stage& stage(int l) const { return job_.shape.stages[l]; }
   FOSLS_DEVICE Index start() const { return Index{index_ - part_.first_tile} * part_.each; }
-  FOSLS_DEVICE bool first() const { return index_ == blockIdx.x; }  // the block's sums are unset
+  FOSLS_DEVICE bool first() const { return index_ == blockIdx.x && index_ >= job_.started; }
   FOSLS_DEVICE int last() const { return job_.shape.depth - 1; }
   FOSLS_DEVICE int used() const { return extent_.points * extent_.count; }
   FOSLS_DEVICE const T* weight(int l) const { return job_.packed + stage(l).packed_weight_at(); }
@@ -188,10 +186,10 @@ class Tile {
       return jacobian_columns(extent_, matrix, job_.parameters, layer, g, h);
     }
     if (layer.bias_at >= 0) {
-      bias_gradient(extent_, sums(job_) + layer.packed_at, first(), g, layer.outputs);
+      bias_gradient(extent_, sums(job_) + 32 + layer.packed_at, first(), g, layer.outputs);
     }
     if (layer.weight_at < 0) return;
-    T* const sum = sums(job_) + layer.packed_weight_at();
+    T* const sum = sums(job_) + 32 + layer.packed_weight_at();
     if (l == 0) {
       thin_gradient(extent_, sum, first(), h.data, g.data, layer.inputs, layer.outputs);
     } else if (l == last()) {
@@ -246,7 +244,7 @@ class Tile {
 
 // Adds up one value of each thread in a fixed order, into `sum`.
 template <class T>
-FOSLS_DEVICE void add_up(T* values, T* sum) {
+FOSLS_DEVICE void add_up(T* values, T* sum, bool first) {
   if (thread() < 32) {
     for (unsigned i = thread() + 32; i < blockDim.x; i += 32) values[thread()] += values[i];
   }
@@ -254,7 +252,7 @@ FOSLS_DEVICE void add_up(T* values, T* sum) {
   if (thread() == 0) {
     T total = 0;
     for (int i = 0; i < 32; ++i) total += values[i];
-    *sum = total;
+    deposit(sum, total, first);
   }
 }
 
@@ -271,8 +269,9 @@ __global__ void __launch_bounds__(32 * most_warps<T>(kResident), 1)
     for (int later = 1; later < kMostParts; ++later) i += tile >= job.parts[later].first_tile;
     Work(job, job.parts[i], tile).run();
   }
-  if (job.operation == Operation::squares)
-    add_up(Work::losses(job), Work::sums(job) + job.shape.size);
+  if (job.operation == Operation::squares) {
+    add_up(Work::losses(job), Work::sums(job), blockIdx.x >= job.started);
+  }
 }
 
 }  // namespace fosls::cuda

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -161,6 +162,13 @@ def _results(
     got = blank(r), blank(matrix)
     native.jacobian(target, tensors, layers.codes, wanted, rows, plan, *got)
     yield from zip(("residual", "Jacobian"), got, (r, matrix), strict=True)
+
+    with torch.enable_grad():
+        seeds = replace(batch.seeds, streams=batch.seeds.streams.clone().requires_grad_())
+        (pulled,) = torch.autograd.grad(reference.push(layers, seeds), seeds.streams, batch.a[:, 0])
+    got, cotangent = (blank(matrix[0, 0]), blank(pulled)), moved.a[:, 0].contiguous()
+    native.pull(target, tensors, layers.codes, wanted, *rows[:2], plan, cotangent, *got)
+    yield from zip(("backward", "input gradient"), got, (matrix[:, 0].sum(0), pulled), strict=True)
 
     # With enough copies of the batch, each block adds several tiles to its sums.
     narrow = all(len(weight) < 100 for weight in layers.weights)  # wide ones would need much memory

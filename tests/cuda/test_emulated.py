@@ -90,7 +90,8 @@ def test_many_batches_and_tiles_repeat_bit_for_bit(dtype):
     sizes = [(0, 1), (40, 0), (3, 7), *[(2, 2)] * 6]
     others = [random_batch(n, 2, 2, first=first, second=0, rows=1) for n, first in sizes]
     others += [random_batch(1, 2, 2, terms=200) for _ in range(2)]
-    batches = [case.batch, *[batch.to(dtype) for batch in others]]
+    batches = [batch.to(dtype) for batch in others]
+    batches.insert(8, case.batch)  # the second launch has more blocks than the first and third
     exact = case.to(F64).net
     exact_loss = sum(nested_rows(exact, batch.to(F64)).square().sum() for batch in batches)
     losses = [squares(case.layers, batches, "fused") for _ in range(2)]
@@ -143,18 +144,18 @@ def test_nan_reaches_only_its_own_point(trusted, allow_tf32, bits, tf32):
 
 def test_workspace_does_not_grow_with_the_points(trusted, monkeypatch):
     trusted.card.multiprocessors, trusted.card.idle = 132, True
-    empty, sizes = torch.empty, []
+    empty = torch.empty
 
-    def workspace(widths, points):
-        layers = Layers.of(MLP(widths))
+    def workspace(widths, points, batches=1):
+        layers, sizes = Layers.of(MLP(widths)), []
         batch = Batch(Seeds(empty(points, 3, 2), 2), empty(points, 1, 3, 1), empty(points, 1))
         with monkeypatch.context() as patch:
             patch.setattr(torch, "empty", lambda n, **kind: sizes.append(n) or empty(n, **kind))
-            squares(layers, [batch], "fused")
-        return sizes.pop()
+            squares(layers, [batch] * batches, "fused")
+        return sum(sizes)
 
     deep = [2, *[128] * 10, 1]
-    assert workspace(deep, 10**5) == workspace(deep, 10**7) < 160e6
+    assert workspace(deep, 10**5) == workspace(deep, 10**7) == workspace(deep, 10**5, 100) < 160e6
     assert workspace([2, *[2048] * 4, 1], 10**5) < 132 * 2**25 + 110e6  # and the packed weights
 
 

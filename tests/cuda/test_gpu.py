@@ -1,0 +1,118 @@
+"""What only a card can show. The tests in tests/kernels also run on every GPU present."""
+
+import copy
+import math
+
+import pytest
+import torch
+
+import fosls_fast as ff
+from fosls_fast._kernels import backend, cuda, squares
+
+from ..kernels.test_operations import check
+from ..kernels.truth import assert_agree, gradient, shaped_case, trained
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+F32, F64 = torch.float32, torch.float64
+DEVICE = torch.device("cuda", 0)
+
+
+def bump(x):
+    return torch.sin(math.pi * x).prod(1)
+
+
+def poisson():
+    source = lambda x: 2 * math.pi**2 * bump(x)  # noqa: E731
+    return ff.Diffusion(ff.Box([0, 0], [1, 1]), 1.0, source=source, boundary=ff.Dirichlet(0.0))
+
+
+@pytest.fixture
+def loss_and_net():
+    torch.manual_seed(0)
+    loss = ff.FoslsLoss(poisson(), points=1000, backend="fused")
+    return loss, ff.MLP([loss.inputs, 16, 16, 16, loss.outputs]).to(DEVICE)
+
+
+def step(loss, net):
+    value = loss(net)
+    return torch.cat([value.detach()[None], gradient(value, trained(net))])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "engine"),
+    [(F32, "mma"), (F32, "tf32"), (F32, "fma"), (F64, "mma"), (F64, "fma")],
+    ids=str,
+)
+def test_trial(dtype, engine):
+    assert cuda._check(backend.native, cuda.Variant(DEVICE, dtype, engine)) is None
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize(("depth", "width"), [(3, 32), (4, 64), (10, 128)])
+def test_several_tiles_for_each_block(depth, width, dtype):
+    torch.manual_seed(0)
+    source = shaped_case([2, *[width] * depth, 3], 40_001)
+    case, exact = source.to(dtype, DEVICE), source.to(F64, DEVICE)
+    first, again = (
+        step(lambda _: squares(case.layers, [case.batch], "fused"), case.net) for _ in "12"
+    )
+    twin = step(lambda _: squares(exact.layers, [exact.batch], "reference"), exact.net)
+    assert_agree(first[:1], twin[:1])
+    assert_agree(first[1:], twin[1:])
+    assert torch.equal(first, again)
+
+
+def test_moving_the_network_is_all_it_takes(loss_and_net):
+    loss, net = loss_and_net
+    on_cpu = step(loss, copy.deepcopy(net).to("cpu", F64))
+    assert_agree(step(loss, net).cpu(), on_cpu)
+
+
+def test_a_busy_stream_orders_the_kernels(loss_and_net):
+    loss, net = loss_and_net
+    expected, weight = step(loss, net), net[0].weight.detach()
+    right = weight.clone()
+    weight.zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # a launch on any other stream would see the zeros
+        weight.copy_(right)
+        assert torch.equal(step(loss, net), expected)
+        with torch.device(DEVICE):
+            check(shaped_case([2, 40, 40, 3], 50), F32, "fused")
+
+
+def test_a_step_does_not_wait_for_the_card(loss_and_net):
+    step(*loss_and_net)
+    torch.cuda._sleep(2_000_000_000)
+    (slept := torch.cuda.Event()).record()
+    step(*loss_and_net)
+    assert not slept.query()
+    torch.cuda.synchronize()
+
+
+def test_a_captured_step_follows_the_parameters(loss_and_net):
+    loss, net = loss_and_net
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(loss, net)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = step(loss, net)
+    for _ in range(2):
+        net[0].weight.detach().mul_(0.5)
+        graph.replay()
+        assert torch.equal(captured, step(loss, net))
+
+
+def test_train(loss_and_net):
+    loss, net = loss_and_net
+    ff.train(net, loss, iterations=60)
+    x = torch.rand(200, 2, dtype=F64)
+    assert (loss.solution(net)(x) - bump(x)).abs().max() < 1e-2
+
+
+def test_solve():
+    x = torch.rand(200, 2, dtype=F64)
+    assert (ff.solve(poisson(), tol=1e-8, device=DEVICE)(x) - bump(x)).abs().max() < 1e-6
