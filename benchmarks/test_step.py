@@ -73,6 +73,12 @@ def as_task(batches):
     return task, data
 
 
+def step_flops(layers, batches):
+    """Three products with each weight matrix, but no backward one through the first."""
+    weights = 3 * sum(weight.numel() for weight in layers.weights) - layers.weights[0].numel()
+    return 2 * weights * sum(batch.seeds.streams[:, :, 0].numel() for batch in batches)
+
+
 def nested(net, batches):
     size = NESTED_BLOCK // sum(linear.out_features for linear in net[::2])
     blocks = [batch[i : i + size] for batch in batches for i in range(0, len(batch), size)]
@@ -96,9 +102,7 @@ def test_step(race, make_net, shape, name, method):
     batches = loss.objective.batches(layers)
     if method == "fused":
         step = peers.torch_step(net, lambda: loss(net))
-        # Three products with each weight matrix, but no backward one through the first.
-        weights = 3 * sum(weight.numel() for weight in layers.weights) - layers.weights[0].numel()
-        flops = 2 * weights * sum(batch.seeds.streams[:, :, 0].numel() for batch in batches)
+        flops = step_flops(layers, batches)
     elif method == "nested":
         step = nested(net, batches)
     else:

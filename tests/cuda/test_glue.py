@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import fosls_fast as ff
 from fosls_fast._kernels import MLP, Layers, Seeds, backend, cuda, operations
@@ -117,9 +118,10 @@ def test_limits_are_refused_on_both_sides(trusted, layers, structure, limit):
     net, batch = Layers.of(MLP([2] * (layers + 1))), random_batch(1, 2, 2, **structure)
     with pytest.raises(ValueError, match=limit):
         operations.squares(net, [batch], "fused")
-    net.device = torch.device("cuda")
-    with pytest.raises(RuntimeError, match=limit):
-        operations._is_fused("fused", net, Seeds.values(torch.ones(1, 2)), batch.seeds)
+    with FakeTensorMode(), torch.device("cuda"), pytest.raises(RuntimeError, match=limit):
+        net = Layers([torch.ones(2, 2)] * layers, [None] * layers, ["tanh"] * (layers - 1))
+        count, products = batch.seeds.streams.shape[1], batch.seeds.products
+        operations.push(net, Seeds(torch.ones(1, count, 2), batch.seeds.first, products), "fused")
 
 
 def test_cuda_tensors_reach_the_cards(monkeypatch):
@@ -127,6 +129,9 @@ def test_cuda_tensors_reach_the_cards(monkeypatch):
     monkeypatch.setattr(backend.cards, "built", False)
     with pytest.raises(RuntimeError, match="built without CUDA"):
         backend.is_fused("fused", torch.device("cuda", 0), F32)
+    monkeypatch.setattr(backend.cards, "target", lambda like: "a card")
+    with FakeTensorMode():
+        assert backend.target(torch.ones(1, device="cuda")) == "a card"
 
 
 def test_an_unknown_engine_is_refused(gpu):
