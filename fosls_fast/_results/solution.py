@@ -39,11 +39,11 @@ class Solution:
         layout: Layout,
         duration: float | None,
         accuracy: Accuracy | Callable[[], Accuracy],
-        residuals: Callable[[], Sequence[Residuals]] = tuple,
+        residuals: Sequence[Residuals] | Callable[[], Sequence[Residuals]] = (),
     ) -> None:
         self.field, self.layout, self.duration = field, layout, duration
-        self._accuracy = accuracy  # a function where it is costly, called on first use
-        self._residuals = residuals
+        # Each is a function where it is costly, called on first use.
+        self._accuracy, self._residuals = accuracy, residuals
 
     def __call__(self, x: Any, t: Any = None) -> Tensor:
         """u, [N]."""
@@ -77,6 +77,13 @@ class Solution:
         if callable(self._accuracy):
             self._accuracy = self._accuracy()
         return self._accuracy
+
+    @property
+    def residuals(self) -> Sequence[Residuals]:
+        """The residual of the equations at a sample of points, for each span of time."""
+        if callable(self._residuals):
+            self._residuals = self._residuals()
+        return self._residuals
 
     @property
     def error_estimate(self) -> float:
@@ -152,9 +159,9 @@ def _estimates(solution: Solution) -> Accuracy:
         return Accuracy(math.nan, math.nan, math.nan)
 
 
-def _restore(residuals: Sequence[Residuals], **fields: Any) -> Solution:
+def _restore(**fields: Any) -> Solution:
     """A solution from a file. One query shows whether its parts work together."""
-    solution = Solution(**fields, residuals=lambda: residuals)
+    solution = Solution(**fields)
     (lo, hi), end = solution.layout.domain.bounds, solution.duration
     x = torch.from_numpy(np.stack([lo + (hi - lo) * share for share in (0.3, 0.7)]))
     shape = solution.field(x, None if end is None else x.new_tensor([0, end])).shape
@@ -172,7 +179,7 @@ SOLUTION = codec.Record(
         "accuracy": records.ACCURACY,
         "residuals": codec.Many(records.RESIDUALS),
     },
-    get={"accuracy": _estimates, "residuals": lambda solution: solution._residuals()},
+    get={"accuracy": _estimates},
     join=_restore,
 )
 

@@ -152,7 +152,8 @@ class Solver:
         jumps = tuple(sorted(self.stages[-1].singularities.jumps))
         accuracy = Accuracy(verdict.error, verdict.flux_error, verdict.imbalance, refusal, jumps)
         field = self.timeline.field() if self.timeline else self.stages[0].attempt.field
-        return Solution(field, self.problem.layout, self.problem.duration, accuracy)
+        residuals = [stage.attempt.residuals() for stage in self.stages]
+        return Solution(field, self.problem.layout, self.problem.duration, accuracy, residuals)
 
     def _explain(self, reason: str) -> str:
         if self.best is None:

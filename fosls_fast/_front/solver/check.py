@@ -69,6 +69,7 @@ class Residual:
     imbalance: Tensor
     moved: Tensor  # the heat that is produced or crosses the boundary
     jets: list[Tensor]
+    inside: list[tuple[Tensor, Tensor]]  # for each cell, points and the squares [N, m] per weight
 
     @classmethod
     def of(cls, solution: Snapshots, system: System) -> Residual:
@@ -77,9 +78,12 @@ class Residual:
         density = squares.new_zeros(len(squares), 2, m)
         imbalance, moved, jets = squares.new_zeros(m), squares.new_zeros(m), []
         sides: dict[Contact, list[tuple[int, Tensor, Tensor, Block]]] = defaultdict(list)
+        inside = []
         for i, part in enumerate(system.parts):
             rows, jet = solution.rows(i, [*part.blocks, *(joint.block for joint in part.joints)])
             jets.append(jet)
+            local = (rows[0] * part.interior.local[:, :, None]).square().sum(1)
+            inside.append((part.interior.x, local / part.interior.w[:, None]))
             for block, r in zip(part.blocks, rows, strict=False):
                 squares[i] += (r * block.local[:, :, None]).square().sum((0, 1))
                 kind = int(block is not part.interior)
@@ -97,7 +101,7 @@ class Residual:
             squares[i] += (jump * stiffness * v * block.local[:, :, None]).square().sum((0, 1))
             squares[j] += (jump * stiffness * w * other.local[:, :, None]).square().sum((0, 1))
             imbalance -= block.w @ jump[:, 1]
-        return cls(squares, density, imbalance, moved, jets)
+        return cls(squares, density, imbalance, moved, jets, inside)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from ..._problems.conditions import Dirichlet
 from ..._problems.conductivity import eigenpairs
 from ..._problems.data import evaluate
 from ..._problems.problems import Problem
+from ..._results.field import Residuals
 from .check import Check, Snapshots
 from .collocation import Operator
 from .partition import Partition
@@ -43,6 +44,14 @@ class Attempt(NamedTuple):
         residual = self.check.residual.squares.sum(0) @ weights
         size = (self.check.variance + self.check.mean**2) @ weights
         return self.check.gain * math.sqrt(residual / (size + 1e-300))
+
+    def residuals(self) -> Residuals:
+        """For pictures: the interior rows at the twin's points, in units of u, at some times."""
+        x, squares = map(torch.cat, zip(*self.check.residual.inside, strict=True))
+        times = x.new_zeros(1) if self.solution.times is None else self.solution.times
+        kept = torch.arange(0, len(times), 1 if x.shape[1] == 1 else 1 + len(times) // 8)
+        volume = self.solution.system.operator.problem.layout.volume
+        return Residuals(x, times[kept], (squares[:, kept] * volume).sqrt())
 
 
 class Stage(ABC):
