@@ -22,6 +22,8 @@ struct Constants<float> {
   // (e^r - 1 - r) / r² for |r| <= ln(2) / 2.
   static constexpr float exp[] = {0.5f, 0.166665767f, 0.0416665542f, 0.00836323288f,
                                   0.00139262508f};
+  // tanh r = (r + r³ p) / q, in r², for |r| <= ln(2) / 4.
+  static constexpr float tanh_p[] = {1.f / 15}, tanh_q[] = {1, 2.f / 5};
   // (sin r - r) / r³ and (cos r - 1) / r², in r², for |r| <= π / 4.
   static constexpr float sin[] = {-0.166666645f, 0.00833272461f, -0.000195828307f};
   static constexpr float cos[] = {-0.5f, 0.0416666645f, -0.00138882793f, 2.45428711e-05f};
@@ -51,6 +53,7 @@ struct Constants<double> {
                                    2.755727347871858e-07,
                                    2.5105312729622103e-08,
                                    2.09147553258932e-09};
+  static constexpr double tanh_p[] = {4. / 33, 1. / 495}, tanh_q[] = {1, 5. / 11, 2. / 99, 1. / 10395};
   static constexpr double sin[] = {-0.16666666666666666,    0.0083333333333307,
                                    -0.00019841269836385435, 2.7557315910939e-06,
                                    -2.5051092308431318e-08, 1.5915309183057952e-10};
@@ -83,17 +86,28 @@ class VectorMath {
   using C = Constants<T>;
   static constexpr int kFractionBits = std::numeric_limits<T>::digits - 1;
   static constexpr int kSignBit = 8 * sizeof(T) - 1;
-  // Adding this rounds to a whole number, and leaves that number in the lowest bits.
-  static constexpr T kRounder = T(3) * (1LL << (kFractionBits - 1));
+  // Adding this rounds to a whole number n, and leaves n plus the exponent's bias, which is one
+  // short of a multiple of four, in the lowest bits.
+  static constexpr T kRounder = T(3) * (1LL << (kFractionBits - 1)) + (std::numeric_limits<T>::max_exponent - 1);
 
   static FOSLS_INLINE B sign(V z) { return B(z) & B(-V{}); }
   static FOSLS_INLINE V flip(V z, B sign) { return V(B(z) ^ sign); }
   static FOSLS_INLINE V abs(V z) { return V(B(z) & ~B(-V{})); }
-  static FOSLS_INLINE V at_most(V z, T limit) { return z > limit ? V{} + limit : z; }
+  static FOSLS_INLINE V power_of_two(V rounded) { return V(B(rounded) << kFractionBits); }
+
+  // NaN passes, as it does through these instructions, which GCC does not find by itself.
+  static FOSLS_INLINE V at_most(V z, T limit) {
+#ifdef __AVX512F__
+    if constexpr (sizeof(T) == 4) return _mm512_maskz_min_ps(-1, V{} + limit, z);
+    if constexpr (sizeof(T) == 8) return _mm512_maskz_min_pd(-1, V{} + limit, z);
+#endif
+    return z > limit ? V{} + limit : z;
+  }
 
   // Even and odd terms apart, which halves the chain of dependent operations.
   template <int N>
   static FOSLS_INLINE V polynomial(const T (&c)[N], V x) {
+    if constexpr (N == 1) return V{} + c[0];
     const V square = x * x;
     V sums[2] = {};
     FOSLS_UNROLL
@@ -101,14 +115,6 @@ class VectorMath {
       sums[i % 2] = i >= N - 2 ? V{} + c[i] : sums[i % 2] * square + c[i];
     }
     return sums[1] * x + sums[0];
-  }
-
-  // Returns p, where e^z = scale (1 + p) and scale is a power of two.
-  static FOSLS_INLINE V split_exp(V z, V& scale) {
-    const V rounded = z * T(1.44269504088896340736) + kRounder, n = rounded - kRounder;
-    const V r = z - n * C::ln2[0] - n * C::ln2[1];
-    scale = V((B(rounded) << kFractionBits) + B(V{} + 1));
-    return r * r * polynomial(C::exp, r) + r;
   }
 
   // Such angles need many digits of π, which the C library has.
@@ -124,16 +130,22 @@ class VectorMath {
 
   // For z <= 0. A result too small to be a normal number is 0.
   static FOSLS_INLINE V exp(V z) {
-    V scale;
-    const V p = split_exp(z, scale);
+    const V rounded = z * T(1.44269504088896340736) + kRounder, n = rounded - kRounder;
+    const V r = z - n * C::ln2[0] - n * C::ln2[1], scale = power_of_two(rounded);
+    const V p = r * r * polynomial(C::exp, r) + r;
     return z < C::smallest_exponent ? V{} : scale * p + scale;
   }
 
+  // With |z| = n ln(2) / 2 + r and a Padé approximant p / q of tanh r, e^|2z| is
+  // 2^n (q + p) / (q - p). Its division merges with that of (e^|2z| - 1) / (e^|2z| + 1).
   static FOSLS_INLINE V tanh(V z) {
-    V scale;
-    const V p = split_exp(2 * at_most(abs(z), 20), scale);
-    const V expm1 = scale * p + (scale - 1);
-    return flip(expm1 / (expm1 + 2), sign(z));
+    const V x = at_most(abs(z), 20);
+    const V rounded = x * T(2.88539008177792681472) + kRounder, n = rounded - kRounder;
+    const V r = x - n * T(0.34657359027997265471), square = r * r;
+    const V p = r * square * polynomial(C::tanh_p, square) + r;
+    const V q = polynomial(C::tanh_q, square);
+    const V numerator = (power_of_two(rounded) - 1) * (q + p) + (p + p);
+    return flip(numerator / (2 * (q - p) + numerator), sign(z));
   }
 
   static FOSLS_INLINE void sincos(V z, V& sine, V& cosine) {
@@ -144,7 +156,7 @@ class VectorMath {
     const V square = r * r;
     const V s = r * square * polynomial(C::sin, square) + r;
     const V c = square * polynomial(C::cos, square) + 1;
-    const B quadrant = B(rounded);
+    const B quadrant = B(rounded) + 1;
     const auto odd = (quadrant & 1) != 0;
     sine = flip(odd ? c : s, sign(V(quadrant << (kSignBit - 1))));
     cosine = flip(odd ? s : c, sign(V((quadrant + 1) << (kSignBit - 1))));
