@@ -53,7 +53,8 @@ struct Constants<double> {
                                    2.755727347871858e-07,
                                    2.5105312729622103e-08,
                                    2.09147553258932e-09};
-  static constexpr double tanh_p[] = {4. / 33, 1. / 495}, tanh_q[] = {1, 5. / 11, 2. / 99, 1. / 10395};
+  static constexpr double tanh_p[] = {4. / 33, 1. / 495},
+                          tanh_q[] = {1, 5. / 11, 2. / 99, 1. / 10395};
   static constexpr double sin[] = {-0.16666666666666666,    0.0083333333333307,
                                    -0.00019841269836385435, 2.7557315910939e-06,
                                    -2.5051092308431318e-08, 1.5915309183057952e-10};
@@ -88,7 +89,8 @@ class VectorMath {
   static constexpr int kSignBit = 8 * sizeof(T) - 1;
   // Adding this rounds to a whole number n, and leaves n plus the exponent's bias, which is one
   // short of a multiple of four, in the lowest bits.
-  static constexpr T kRounder = T(3) * (1LL << (kFractionBits - 1)) + (std::numeric_limits<T>::max_exponent - 1);
+  static constexpr T kRounder =
+      T(3) * (1LL << (kFractionBits - 1)) + (std::numeric_limits<T>::max_exponent - 1);
 
   static FOSLS_INLINE B sign(V z) { return B(z) & B(-V{}); }
   static FOSLS_INLINE V flip(V z, B sign) { return V(B(z) ^ sign); }
@@ -144,7 +146,7 @@ class VectorMath {
     const V r = x - n * T(0.34657359027997265471), square = r * r;
     const V p = r * square * polynomial(C::tanh_p, square) + r;
     const V q = polynomial(C::tanh_q, square);
-    const V numerator = (power_of_two(rounded) - 1) * (q + p) + (p + p);
+    const V power = power_of_two(rounded), numerator = (power + 1) * p + (power - 1) * q;
     return flip(numerator / (2 * (q - p) + numerator), sign(z));
   }
 

@@ -75,10 +75,10 @@ class Gradient {
 
  private:
   // A vector of sums for each weight needs no transpose and pads no width, but takes L times the
-  // memory: right for thin layers, and for small ones that would be padded much.
+  // memory: right for thin layers, and for small ones that would be padded.
   static bool by_lane(const Layer<T>& layer) {
-    const Index in = layer.inputs, out = layer.outputs, padded = ceil_div(in, L) * L;
-    return std::min(in, out) <= 8 || (in * out <= 1600 && 4 * padded > 5 * in);
+    const Index in = layer.inputs, out = layer.outputs;
+    return std::min(in, out) <= 8 || (in * out <= 1600 && in % L != 0);
   }
 
   struct Sums {

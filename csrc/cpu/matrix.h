@@ -24,6 +24,8 @@ struct Matrix {
 template <int Largest, class Body>
 FOSLS_INLINE void even_blocks(unsigned count, Body&& body) {
   const unsigned blocks = (count + Largest - 1) / Largest;
+  if (blocks == 1 || count % Largest == 0)
+    return body(0, blocks == 1 ? int(count) : Largest, int(blocks));
   const unsigned size = count / blocks, longer = count % blocks;
   if (longer) body(0, int(size + 1), int(longer));
   body(int(longer * (size + 1)), int(size), int(blocks - longer));
@@ -39,6 +41,13 @@ template <template <class, int, int> class Kernel, class T, int Rows, int Column
 constexpr auto kBlocks =
     block_table<Kernel, T, Columns>(std::make_integer_sequence<int, Rows * Columns>{});
 
+// Stops the compiler from keeping each address derived from `pointer` in a register of its own.
+template <class T>
+FOSLS_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // The sums of a block fill three quarters of the registers.
 constexpr int kBlockRows = kRegisters / 4, kBlockSlabs = 3;
 // A panel of the right factor, kBlockSlabs by kDepth, takes half of a 48 KB first-level cache;
@@ -48,12 +57,9 @@ constexpr int kDepth = 128, kBand = 256;
 // c (+)= a b on `blocks` blocks, one under another, of R rows by C slabs.
 template <class T, int R, int C>
 struct MultiplyBlocks {
-  static void run(const Matrix<T>& c, const Matrix<T>& a, const Matrix<T>& b, int blocks, int depth,
-                  bool add) {
+  static void run(Matrix<T> c, Matrix<T> a, Matrix<T> b, int blocks, int depth, bool add) {
     constexpr int L = kLanes<T>;
-    const Index c_stride = c.stride, b_stride = b.stride;
     for (int row = 0; row < blocks * R; row += R) {
-      Vector<T>* out = c.data + row;
       Vector<T> sums[C][R];
       FOSLS_UNROLL
       for (int j = 0; j < C; ++j) {
@@ -69,7 +75,7 @@ struct MultiplyBlocks {
         do {
           Vector<T> factors[C];
           FOSLS_UNROLL
-          for (int j = 0; j < C; ++j) factors[j] = right[j * b_stride];
+          for (int j = 0; j < C; ++j) factors[j] = right[j * b.stride];
           FOSLS_UNROLL
           for (int i = 0; i < R; ++i) {
             FOSLS_UNROLL
@@ -81,12 +87,13 @@ struct MultiplyBlocks {
       } while ((left_over -= L) > 0);
       FOSLS_UNROLL
       for (int j = 0; j < C; ++j) {
+        Vector<T>* const out = opaque(c[j] + row);
         if (add) {
           FOSLS_UNROLL
-          for (int i = 0; i < R; ++i) sums[j][i] += out[j * c_stride + i];
+          for (int i = 0; i < R; ++i) sums[j][i] += out[i];
         }
         FOSLS_UNROLL
-        for (int i = 0; i < R; ++i) out[j * c_stride + i] = sums[j][i];
+        for (int i = 0; i < R; ++i) out[i] = sums[j][i];
       }
     }
   }
@@ -114,8 +121,7 @@ void multiply(Matrix<T> c, Matrix<T> a, Matrix<T> b, int rows, int depth, int sl
 // `correlate` on `blocks` blocks, side by side, of R by C sums.
 template <class T, int R, int C>
 struct CorrelateBlocks {
-  static void run(const Matrix<T>& c, const Matrix<T>& a, const Matrix<T>& b, int blocks,
-                  int slabs) {
+  static void run(Matrix<T> c, Matrix<T> a, Matrix<T> b, int blocks, int slabs) {
     for (int column = 0; column < blocks * C; column += C) {
       Vector<T> sums[R][C];
       FOSLS_UNROLL
@@ -126,7 +132,7 @@ struct CorrelateBlocks {
         for (int i = 0; i < R * C; ++i) sums[i / C][i % C] += left[i / C] * right[i % C];
       }
       FOSLS_UNROLL
-      for (int i = 0; i < R * C; ++i) c[i / C][column + i % C] += sums[i / C][i % C];
+      for (int i = 0; i < R * C; ++i) opaque(c[i / C] + column)[i % C] += sums[i / C][i % C];
     }
   }
 };
@@ -152,10 +158,13 @@ void transpose(Matrix<T> to, Matrix<T> from, int rows, int slabs) {
   constexpr int L = kLanes<T>;
   for (int slab = 0; slab < slabs; ++slab) {
     for (int row = 0; row < rows; row += L) {
-      Vector<T> v[L];
-      load_transposed<T>(v, from[slab] + row, filled<T>(rows - row));
-      FOSLS_UNROLL
-      for (int i = 0; i < L; ++i) to[row / L][slab * L + i] = v[i];
+      const auto square = [&](int count) __attribute__((always_inline)) {
+        Vector<T> v[L];
+        load_transposed<T>(v, from[slab] + row, count);
+        FOSLS_UNROLL
+        for (int i = 0; i < L; ++i) to[row / L][slab * L + i] = v[i];
+      };
+      rows - row >= L ? square(L) : square(rows - row);  // a whole one needs no test per row
     }
   }
 }
