@@ -50,26 +50,38 @@ def _through_twin(
     return [next(gradients) if want else None for want in wanted]
 
 
+def take_apart(out: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The value [N, O], first-order [N, O, F] and second-order [N, O, K] streams of a jet."""
+    # Unlike views, these may be changed in place, which is safe as nothing else reads `out`.
+    value, *rest = out.mT.unsafe_split_with_sizes([1, first, out.shape[1] - 1 - first], 2)
+    return value.squeeze_(2), rest[0], rest[1]
+
+
 class Push(torch.autograd.Function):
+    """The op `push`. With `apart` it includes `take_apart`, which spares three nodes and a copy."""
+
     @staticmethod
     def forward(
         ctx: Any,
+        apart: bool,
         codes: list[int],
         plan: list[int],
         coefficients: Tensor | None,
         streams: Tensor,
         *tensors: Tensor,
-    ) -> Tensor:
+    ) -> Any:
         ctx.codes, ctx.plan = codes, plan
         ctx.save_for_backward(coefficients, streams, *tensors)
-        with torch._C._AutoDispatchBelowAutograd():
-            return ops.push(tensors, codes, streams, coefficients, plan)
+        out = ops.call("push", tensors, codes, streams, coefficients, plan)
+        return take_apart(out, plan[0]) if apart else out
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, cotangent: Tensor, *rest: Tensor) -> tuple[Tensor | None, ...]:
+        if rest:
+            cotangent = torch.stack([cotangent, *rest[0].unbind(2), *rest[1].unbind(2)], dim=1)
         codes, plan, saved = ctx.codes, ctx.plan, ctx.saved_tensors
         coefficients, streams, *tensors = saved
-        needed = ctx.needs_input_grad[2:]
+        needed = ctx.needs_input_grad[3:]
         sideways, inward, *wanted = needed
         if sideways or torch.is_grad_enabled():  # `pull` has no gradient in the coefficients
 
@@ -78,32 +90,31 @@ class Push(torch.autograd.Function):
                 seeds = Seeds(streams, plan[0], products, coefficients)
                 return reference.push(Layers.from_ops(tensors, codes), seeds)
 
-            return None, None, *_through_twin(twin, saved, needed, cotangent)
-        flat, pulled = ops.pull(
-            tensors, codes, wanted, inward, streams, coefficients, plan, cotangent
+            return None, None, None, *_through_twin(twin, saved, needed, cotangent)
+        flat, pulled = ops.call(
+            "pull", tensors, codes, wanted, inward, streams, coefficients, plan, cotangent
         )
-        return None, None, None, pulled if inward else None, *_spread(flat, tensors, wanted)
+        return None, None, None, None, pulled if inward else None, *_spread(flat, tensors, wanted)
 
 
-def push(
+def _push_with_autograd(
     tensors: Sequence[Tensor],
     codes: list[int],
     streams: Tensor,
     coefficients: Tensor | None,
     plan: list[int],
 ) -> Tensor:
-    """What the op `push` does under autograd. Calling it directly saves one dispatch."""
-    return Push.apply(codes, plan, coefficients, streams, *tensors)
+    return Push.apply(False, codes, plan, coefficients, streams, *tensors)
 
 
-ops.library.impl("push", push, "Autograd")
+ops.library.impl("push", _push_with_autograd, "Autograd")
 
 
 class Squares(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layers: Layers, batches: Sequence[Batch], *tensors: Tensor) -> Tensor:
         wanted = [tensor.requires_grad for tensor in layers.tensors]
-        loss, gradient = ops.squares(tensors, layers.codes, wanted, *flatten(batches))
+        loss, gradient = ops.call("squares", tensors, layers.codes, wanted, *flatten(batches))
         ctx.codes, ctx.batches, ctx.wanted = layers.codes, batches, wanted
         ctx.save_for_backward(gradient, *tensors)
         return loss

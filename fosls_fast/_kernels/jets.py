@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .batch import Seeds
 from .network import Layers
-from .operations import push
+from .operations import push_apart
 
 
 class Jet(NamedTuple):
@@ -35,10 +35,7 @@ def jet(
     """
     layers = Layers.of(net)
     seeds = Seeds.axes(_points(x, layers), second)
-    out = push(layers, seeds, backend).mT
-    # Unlike `split`, this lets the caller change a part in place: safe, as nothing else reads `out`.
-    value, first, rest = out.unsafe_split_with_sizes([1, seeds.first, len(seeds.products)], 2)
-    return Jet(value.squeeze(2), first, rest)
+    return Jet(*push_apart(layers, seeds, backend))
 
 
 def _points(x: Tensor | ArrayLike, layers: Layers) -> Tensor:

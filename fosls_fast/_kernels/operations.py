@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import autograd, cuda, ops, reference
-from .autograd import Squares, flatten
+from . import cuda, ops, reference
+from .autograd import Push, Squares, flatten, take_apart
 from .backend import is_fused
 from .batch import Batch, Seeds
 from .network import Layers, activation_code
@@ -56,8 +56,16 @@ def push(layers: Layers, seeds: Seeds, backend: str = "auto") -> Tensor:
     _check_seeds(layers, seeds)
     if not _is_fused(backend, layers, seeds):
         return reference.push(layers, seeds)
-    op = ops.push if torch.compiler.is_compiling() else autograd.push
-    return op(layers.tensors, layers.codes, seeds.streams, seeds.coefficients, seeds.plan)
+    return ops.push(layers.tensors, layers.codes, seeds.streams, seeds.coefficients, seeds.plan)
+
+
+def push_apart(layers: Layers, seeds: Seeds, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    """`take_apart(push(...))`, in one step of autograd where it can be."""
+    _check_seeds(layers, seeds)
+    if torch.compiler.is_compiling() or not _is_fused(backend, layers, seeds):
+        return take_apart(push(layers, seeds, backend), seeds.first)
+    inputs = seeds.coefficients, seeds.streams, *layers.tensors
+    return Push.apply(True, layers.codes, seeds.plan, *inputs)
 
 
 def features(

@@ -15,6 +15,7 @@ from torch import Tensor
 from .backend import native, target
 
 library = torch.library.Library("fosls_fast", "DEF")
+_KERNELS: dict[str, Callable[..., Any]] = {}
 
 Tensors = Sequence[Tensor]
 Optionals = Sequence[Tensor | None]
@@ -33,9 +34,20 @@ def _op(
         if not differentiable:
             library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"fosls_fast::{name}", fake, lib=library)
+        _KERNELS[name] = kernel
         return getattr(torch.ops.fosls_fast, name).default
 
     return register
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Run an op below autograd. A small step notices the dispatcher, so only tracers get it."""
+    if torch.compiler.is_dynamo_compiling():
+        return getattr(torch.ops.fosls_fast, name)(*arguments)
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        with torch._C._AutoDispatchBelowAutograd():
+            return getattr(torch.ops.fosls_fast, name)(*arguments)
+    return _KERNELS[name](*arguments)
 
 
 def _dense(tensors: Optionals) -> list[Tensor | None]:

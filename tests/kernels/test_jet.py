@@ -45,9 +45,9 @@ def test_points_as_users_type_them():
         assert torch.equal(ff.jet(net, x).first, expected)
 
 
-def test_results_can_be_changed_in_place():
+def test_results_can_be_changed_in_place(engine):
     net, x = own_net(), points()
-    value = ff.jet(net, x).value
+    value = ff.jet(net, x, backend=engine).value
     value *= 2
     assert_agree(gradient(value.sum(), trained(net)), gradient(2 * net(x).sum(), trained(net)))
 
