@@ -5,6 +5,7 @@ from ._front.losses.custom import Residual, ResidualLoss
 from ._front.losses.eigenframe import EigenframeLoss
 from ._front.losses.fosls import FoslsLoss
 from ._front.losses.heat import HeatLoss
+from ._front.plot import plot
 from ._front.pretrain import pretrain
 from ._front.sampling import sample, sample_boundary
 from ._front.solve import solve
@@ -54,6 +55,7 @@ __all__ = [
     "backend_info",
     "jet",
     "load",
+    "plot",
     "pretrain",
     "sample",
     "sample_boundary",

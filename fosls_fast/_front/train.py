@@ -5,12 +5,17 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from .._lsq.marquardt import Marquardt
 from .._problems.data import number, whole
+from .._results.plots import draw_losses
 from .losses.base import Loss
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MAX_PARAMETERS = 15_000  # two float64 matrices of this order take 3.6 GB
 
@@ -27,6 +32,10 @@ class History:
     reason: str
     damping: float | None
     seconds: float
+
+    def plot(self, ax: Axes | None = None, **style: Any) -> Axes:
+        """Draw the losses on `ax` or a new figure. `style` goes to matplotlib's `plot`."""
+        return draw_losses(self.losses, ax, style)
 
     def __repr__(self) -> str:
         return (

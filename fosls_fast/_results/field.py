@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
+
+BLOCK = 1 << 16  # points evaluated at once, which bounds the memory of a query
 
 
 class Piece(NamedTuple):
@@ -46,3 +49,12 @@ class Residuals:
     points: Tensor  # [N, d]
     times: Tensor  # [m]; a lone zero if the solution is steady
     values: Tensor  # [N, m]
+
+
+def evaluate(field: Field, x: Tensor, t: Tensor | None, columns: slice = slice(None)) -> Tensor:
+    """Those columns of (u, σ) at any number of points, a block at a time."""
+    result = torch.empty(len(x), len(range(1 + x.shape[1])[columns]), dtype=torch.float64)
+    for start in range(0, len(x), BLOCK):
+        block = slice(start, start + BLOCK)
+        result[block] = field(x[block], None if t is None else t[block])[:, columns]
+    return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,10 +12,12 @@ from torch import Tensor
 
 from .._problems.data import At, as_float64, require
 from .._problems.geometry import Layout
-from . import codec, files, records
-from .field import Accuracy, Field, Piece, Residuals
+from . import codec, export, files, plots, records
+from .field import BLOCK, Accuracy, Field, Piece, Residuals, evaluate
+from .survey import Survey
 
-BLOCK = 1 << 16  # points evaluated at once, which bounds the memory of a query
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class NotConverged(RuntimeError):  # noqa: N818
@@ -100,6 +102,47 @@ class Solution:
         """Heat produced, less heat stored and lost, relative to the heat that moves."""
         return self.accuracy.imbalance
 
+    def plot(
+        self,
+        what: str = "u",
+        *,
+        t: Any = None,
+        ax: Axes | None = None,
+        x: float | None = None,
+        y: float | None = None,
+        z: float | None = None,
+        resolution: int | None = None,
+        **style: Any,
+    ) -> Axes:
+        """Draw "u", "flux" or "residual" on `ax` or a new figure, and return the axes.
+
+        Args:
+            t: a time; by default the last. A rod takes several, and by default shows them all.
+            x, y, z: in 3-D, one of these chooses the slice; by default the middle of z.
+            resolution: the intervals along each axis, before those added for fine detail.
+            style: passed to matplotlib, such as `cmap`, `vmin` and `vmax`, or a curve's `color`.
+        """
+        if not isinstance(what, str) or what not in ("u", "flux", "residual"):
+            raise ValueError(f"what must be 'u', 'flux' or 'residual', got {what!r:.80}")
+        if what == "flux":
+            self._require_flux()
+        residuals = self.residuals if what == "residual" else ()
+        if what == "residual" and not residuals:
+            raise ValueError("what is 'residual', but this solution has none; plot 'u' or 'flux'")
+        survey, times = Survey(self.field, self.layout, self.duration), self._moments(t)
+        return plots.draw_field(survey, what, residuals, times, (x, y, z), resolution, ax, style)
+
+    def write(self, path: files.PathLike, t: Any = None, *, resolution: int | None = None) -> None:
+        """Write u and, unless it is refused, the flux on a mesh, for ParaView and the like.
+
+        Args:
+            path: a .vtu or .vtk file for one time, or a .pvd file for a series of times.
+            t: those times; by default the last, or 21 for a series.
+            resolution: the intervals along each axis, before those added for fine detail.
+        """
+        survey = Survey(self.field, self.layout, self.duration)
+        export.write(survey, path, self._moments(t), resolution, not self._flux_refusal)
+
     def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, from which `load` restores this without the problem."""
         files.write(path, SOLUTION, self)
@@ -113,9 +156,20 @@ class Solution:
             parts += [f"error {self.error_estimate:.0e}", f"flux error {flux}"]
         return f"Solution({', '.join(parts)})"
 
+    @property
+    def _flux_refusal(self) -> str | None:
+        return self._accuracy.flux_refusal if isinstance(self._accuracy, Accuracy) else None
+
     def _require_flux(self) -> None:
-        if isinstance(self._accuracy, Accuracy) and self._accuracy.flux_refusal:
-            raise NotConverged(self._accuracy.flux_refusal, self)
+        if self._flux_refusal:
+            raise NotConverged(self._flux_refusal, self)
+
+    def _moments(self, t: Any) -> list[float] | None:
+        """The times of a picture or file, if any were given."""
+        times = None if t is None else self._times(t)
+        if times is not None and not times.numel():
+            raise ValueError("t is empty; give at least one time, or leave it out")
+        return None if times is None else times.flatten().tolist()
 
     def _times(self, t: Any) -> Tensor | None:
         if self.duration is None:
@@ -142,14 +196,9 @@ class Solution:
             if times.numel() not in (1, len(x)) or times.squeeze().ndim > 1:
                 raise ValueError(f"t must be a number or [{len(x)}], got {list(times.shape)}")
             times = times.reshape(-1).expand(len(x))
-        result = torch.empty(len(x), len(range(1 + d)[columns]), dtype=torch.float64)
-        for start in range(0, len(x), BLOCK):
-            block = slice(start, start + BLOCK)
-            require_inside(self.layout, x[block])
-            result[block] = self.field(x[block], None if times is None else times[block])[
-                :, columns
-            ]
-        return result
+        for block in x.split(BLOCK):
+            require_inside(self.layout, block)
+        return evaluate(self.field, x, times, columns)
 
 
 def _estimates(solution: Solution) -> Accuracy:

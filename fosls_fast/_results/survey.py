@@ -1,0 +1,93 @@
+"""A field's values on meshes and over time, for pictures and export."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._problems.data import whole
+from .._problems.geometry import Layout
+from .._problems.geometry.records import Array, Indices
+from .field import Field, Residuals, evaluate
+from .mesh import Cut, Mesh, mesh_of
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """A field with its layout and duration. Where the field is steady, a time is None."""
+
+    field: Field
+    layout: Layout
+    duration: float | None
+
+    def mesh(
+        self, resolution: Any, default: int, times: Sequence[float | None], cut: Cut | None = None
+    ) -> Mesh:
+        """A mesh that is finer where the solver's cells are small at any of these times."""
+        n = default if resolution is None else whole(resolution, "resolution", 1)
+        pieces = [piece for t in times[:: 1 + len(times) // 8] for piece in self.field.pieces(t)]
+        return mesh_of(self.layout, n, pieces, cut)
+
+    def at(self, x: Array, t: float | Array | None) -> Array:
+        """u and the flux -σ, [N, 1 + d]."""
+        times = None if t is None else torch.as_tensor(t, dtype=torch.float64).expand(len(x))
+        values = evaluate(self.field, torch.from_numpy(x), times).numpy()
+        values[:, 1:] *= -1
+        return values
+
+    def settling(self) -> float | None:
+        """The time by which u has all but stopped changing, if that is early in the duration."""
+        assert self.duration is not None
+        x, times = self.layout.sample(64), self.duration * np.geomspace(1e-12, 1, 49)
+        u = self.at(np.tile(x, (len(times), 1)), times.repeat(len(x)))[:, 0].reshape(-1, len(x))
+        gaps = np.linalg.norm(u - u[-1], axis=1)
+        moving = np.flatnonzero(gaps > 0.02 * gaps.max() + 1e-9 * np.linalg.norm(u[-1]))
+        settled = float(times[moving[-1] + 1]) if len(moving) else self.duration
+        return settled if settled < 0.1 * self.duration else None
+
+
+class Probes:
+    """Where to evaluate for the points of a mesh: on an interface, just within their own region."""
+
+    def __init__(self, survey: Survey, mesh: Mesh) -> None:
+        self.survey, self.x = survey, mesh.points.copy()
+        cell = np.empty(len(self.x), dtype=np.intp)  # one at each point
+        cell[mesh.cells] = np.arange(len(mesh.cells))[:, None]
+        corners, repeats = mesh.cells.ravel(), mesh.cells.shape[1]
+        totals = [np.bincount(corners, column.repeat(repeats)) for column in mesh.centres.T]
+        inwards = np.stack(totals, 1) / np.bincount(corners)[:, None] - mesh.points
+        self.centres: Array = mesh.centres[cell]
+        wrong: Indices = np.arange(len(self.x))
+        for share in (1e-7, 1e-4, 1e-2, 0.3, None):
+            wrong = wrong[survey.layout.region(self.x[wrong]) != mesh.regions[cell[wrong]]]
+            moved = self.centres[wrong] if share is None else mesh.points[wrong]
+            self.x[wrong] = moved + (share or 0) * inwards[wrong]
+
+    def values(self, t: float | None) -> Array:
+        """u and the flux, [P, 1 + d]. A point at which the flux is infinite takes a cell's."""
+        values = self.survey.at(self.x, t)
+        size = np.linalg.norm(values[:, 1:], axis=1)
+        peaks = np.flatnonzero(~(size <= 3 * np.nanquantile(size, 0.9)))
+        nearby = self.survey.at(self.centres[peaks], t)
+        infinite = ~(size[peaks] <= 30 * np.linalg.norm(nearby[:, 1:], axis=1))
+        values[peaks[infinite], 1:] = nearby[infinite, 1:]
+        return values
+
+
+def nearest_residuals(samples: Sequence[Residuals], x: Array, times: Array) -> Array:
+    """The residual [len(times), N] at the sampled time and point nearest to each."""
+    from scipy.spatial import KDTree
+
+    sampled = np.concatenate([sample.times.numpy() for sample in samples])
+    owners = [(i, j) for i, sample in enumerate(samples) for j in range(len(sample.times))]
+    chosen = [owners[abs(sampled - t).argmin()] for t in times]
+    nearest = {}
+    for i in {i for i, _ in chosen}:
+        points = samples[i].points.numpy()
+        extent = np.ptp(points, axis=0) + np.finfo(float).tiny
+        nearest[i] = KDTree(points / extent).query(x / extent)[1]
+    return np.stack([samples[i].values.numpy()[nearest[i], j] for i, j in chosen])
