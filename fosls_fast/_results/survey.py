@@ -74,20 +74,26 @@ class Probes:
         peaks = np.flatnonzero(~(size <= 3 * np.nanquantile(size, 0.9)))
         nearby = self.survey.at(self.centres[peaks], t)
         infinite = ~(size[peaks] <= 30 * np.linalg.norm(nearby[:, 1:], axis=1))
-        values[peaks[infinite], 1:] = nearby[infinite, 1:]
+        singular = peaks[infinite]
+        if 0 < len(singular) < len(values):  # where u may have no one value either
+            regular = np.delete(values[:, 0], singular)
+            values[singular, 0] = values[singular, 0].clip(regular.min(), regular.max())
+            values[singular, 1:] = nearby[infinite, 1:]
         return values
 
+    def residuals(self, samples: Sequence[Residuals], times: Sequence[float | None]) -> Array:
+        """The residual [len(times), P] at the nearest sampled time and point of the same region."""
+        from scipy.spatial import KDTree
 
-def nearest_residuals(samples: Sequence[Residuals], x: Array, times: Array) -> Array:
-    """The residual [len(times), N] at the sampled time and point nearest to each."""
-    from scipy.spatial import KDTree
+        layout = self.survey.layout
+        lo, hi = layout.domain.bounds
 
-    sampled = np.concatenate([sample.times.numpy() for sample in samples])
-    owners = [(i, j) for i, sample in enumerate(samples) for j in range(len(sample.times))]
-    chosen = [owners[abs(sampled - t).argmin()] for t in times]
-    nearest = {}
-    for i in {i for i, _ in chosen}:
-        points = samples[i].points.numpy()
-        extent = np.ptp(points, axis=0) + np.finfo(float).tiny
-        nearest[i] = KDTree(points / extent).query(x / extent)[1]
-    return np.stack([samples[i].values.numpy()[nearest[i], j] for i, j in chosen])
+        def place(x: Array) -> Array:
+            return np.column_stack([(x - lo) / (hi - lo), 2.0 * layout.region(x)])
+
+        sampled = np.concatenate([sample.times.numpy() for sample in samples])
+        owners = [(sample, j) for sample in samples for j in range(len(sample.times))]
+        chosen = [owners[abs(sampled - (t or 0)).argmin()] for t in times]
+        x, used = place(self.x), {sample for sample, _ in chosen}
+        nearest = {sample: KDTree(place(sample.points.numpy())).query(x)[1] for sample in used}
+        return np.stack([sample.values.numpy()[nearest[sample], j] for sample, j in chosen])

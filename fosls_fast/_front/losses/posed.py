@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._kernels import Jet
-from ..._lsq.derivatives import Pairs
+from ..._kernels import Jet, Layers
+from ..._lsq.derivatives import Pairs, derive
 from ..._lsq.objective import Function, Term
+from ..._lsq.streams import compose
 from ..._physics import residuals
 from ..._physics.ansatz import Trial
 from ..._physics.classical import gradient_flux
@@ -24,6 +26,7 @@ from ..._problems.conductivity import Conductivity, is_nonlinear
 from ..._problems.data import At, Nonlinear, evaluate
 from ..._problems.points import Grid, Sampler, Side
 from ..._problems.problems import Diffusion, Heat, Problem
+from ..._results.field import Residuals
 from ..._results.solution import Solution
 from ..._results.trained import TrainedField
 from ..solver import assess
@@ -65,7 +68,22 @@ class ProblemLoss(Loss):
         if self._undetermined:
             x, w = map(torch.from_numpy, problem.layout.quadrature(*problem.domain.bounds, 0, 32))
             field = replace(field, shift=-(field(x, None)[:, 0] @ w / w.sum()).item())
-        return Solution(field, problem.layout, problem.duration, lambda: assess(problem, field))
+        evidence = partial(assess, problem, field), partial(self._residuals, field)
+        return Solution(field, problem.layout, problem.duration, *evidence)
+
+    def _residuals(self, field: TrainedField) -> list[Residuals]:
+        """For pictures: the length of the interior rows at fresh points, and at several times."""
+        problem, m = self.problem, 64 if self.problem.dimension == 1 else 12
+        x = torch.from_numpy(problem.layout.sample(256 if m == 64 else 2048, self.seed + 2**32))
+        points, times = x, x.new_zeros(1)
+        if problem.duration is not None:
+            times = self.units.clock((torch.arange(m, dtype=x.dtype) + 0.5) / m)
+            points = torch.cat([x.repeat_interleave(m, 0), times.repeat(len(x))[:, None]], 1)
+        layers, squares = Layers(field.weights, field.biases, field.activations), 0 * points[:, 0]
+        for term in self._interior(points):
+            jet = compose(layers, derive(self._feed, points, term.pairs), term.pairs)
+            squares += term.residual(slice(None))(jet).detach().square().sum(1)
+        return [Residuals(x, times, squares.sqrt().reshape(len(x), -1))]
 
     def _law(self) -> Conductivity | None:
         """The conductivity, if the flux cannot be had from the network alone."""

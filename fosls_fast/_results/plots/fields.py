@@ -11,7 +11,7 @@ import numpy as np
 from ..._problems.geometry.records import Array
 from ..field import Residuals
 from ..mesh import Cut, Mesh
-from ..survey import Probes, Survey, nearest_residuals
+from ..survey import Probes, Survey
 from .canvas import add_lines, axes_for, caption, cut_of, frame, shown_axes
 
 if TYPE_CHECKING:
@@ -62,6 +62,8 @@ class _Picture:
         ax.set(xlabel="x", ylabel=self.what)
         if self.what == "residual" and profiles.max() > 0:
             ax.set_yscale("log")
+        else:
+            ax.update_datalim([(x[0], y) for y in self._widened(profiles.min(), profiles.max())])
         if times[0] is not None and len(times) <= 12:
             ax.legend()
         return ax
@@ -107,7 +109,7 @@ class _Picture:
         """The quantity [len(times), P]; of the flux, its first component."""
         probes = Probes(self.survey, mesh)
         if self.what == "residual":
-            return nearest_residuals(self.residuals, probes.x, np.array([t or 0 for t in times]))
+            return probes.residuals(self.residuals, times)
         return np.stack([probes.values(t)[:, int(self.what == "flux")] for t in times])
 
     def _colouring(self, values: Array, weights: Array) -> tuple[dict[str, Any], Any]:
@@ -120,21 +122,27 @@ class _Picture:
         if self.what == "flux":  # a singular corner or start must not take all the colours
             ends = np.quantile(values, [0.005, 0.995], weights=weights, method="inverted_cdf")
             spread = ends[1] - ends[0]
-            lo = ends[0] if ends[0] - least > 0.3 * spread else least
+            lo = ends[0] if least < min(ends[0] - 0.3 * spread, 0) else least
             hi = ends[1] if most - ends[1] > 0.3 * spread else most
         norm: Normalize
         if self.what == "residual" and most > 0:
-            lo = np.clip(least, 1e-4 * most, 0.1 * most)
+            lo = np.clip(least, 1e-6 * most, 0.1 * most)
             norm = LogNorm(style.pop("vmin", lo), style.pop("vmax", hi), clip=True)
         else:
-            if most - least <= 1e-9 * abs(most):  # uniform, so do not show rounding as a pattern
-                lo, hi = most - (0.05 * abs(most) or 1), most + (0.05 * abs(most) or 1)
+            lo, hi = self._widened(lo, hi)
             norm = Normalize(style.pop("vmin", lo), style.pop("vmax", hi))
         below, above = (False, False) if "norm" in style else (least < norm.vmin, most > norm.vmax)
         return {"norm": norm} | style, ("neither", "min", "max", "both")[below + 2 * above]
 
+    def _widened(self, lo: float, hi: float) -> tuple[float, float]:
+        """The range to show, in which the noise on a uniform value does not pass for a pattern."""
+        if hi - lo > (1e-3 if self.what == "flux" else 1e-11) * abs(hi):
+            return lo, hi
+        margin = 0.05 * abs(hi) or 1.0
+        return lo - margin, hi + margin
+
     def _arrows(self, ax: Axes, mesh: Mesh, shown: list[int], t: float | None) -> None:
-        """The direction of the flux; on a slice, shorter where it leaves the plane."""
+        """The direction of the flux; somewhat shorter where it is weak or leaves a slice."""
         lo, extent = mesh.points.min(0), np.ptp(mesh.points, axis=0)
         scale = extent[shown] if ax.get_aspect() == "auto" else np.full(2, extent.max())
         counts = np.ceil(ARROWS * extent[shown] / scale).astype(int)
@@ -144,12 +152,11 @@ class _Picture:
         x = x[self.survey.layout.domain.contains(x)]
         flux = self.survey.at(x, t)[:, 1:]
         size = np.linalg.norm(flux, axis=1, keepdims=True)
-        seen = size[:, 0] > 1e-9 * size.max(initial=0)
-        if seen.any():
-            arrows = (flux[seen] / size[seen])[:, shown]
-            length = 0.6 * scale[0] / ARROWS / extent[shown[0]]  # in widths of the axes
+        if size.any():
+            arrows = flux[:, shown] / (size**0.75 * size.max() ** 0.25 + np.finfo(float).tiny)
+            length = 0.8 * scale[0] / ARROWS / extent[shown[0]]  # in widths of the axes
             style = {"units": "width", "scale": 1 / length, "width": length / 10, "pivot": "middle"}
-            ax.quiver(*x[seen][:, shown].T, *arrows.T, color="white", **style)
+            ax.quiver(*x[:, shown].T, *arrows.T, color="white", ec="0.2", lw=0.3, **style)
 
     def _colourbar(self, ax: Axes, image: ScalarMappable, label: str, extend: Any) -> None:
         ax.figure.colorbar(image, ax=ax, label=label, extend=extend)
