@@ -136,7 +136,7 @@ class Check:
             slopes = jet[:, 1:, 0, :m]
             changes = torch.stack([gap[:, 1:, 0], slopes - slopes.mean(0)], 1) * extent
             roughness.append((w @ changes.square().flatten(1)).reshape(changes.shape[1:]))
-            length, scale, _ = part.collocator.gauge
+            length, scale = part.collocator.scales
             echo = jet[:, 0, :, m:] * w.sqrt()[:, None, None]
             echoes.append(torch.cat([echo[:, :1], echo[:, 1:] * (length / scale)], 1))
             ws.append(w), values.append(jet[:, 0, :, :m]), gaps.append(gap[:, 0])

@@ -34,6 +34,7 @@ class Operator:
     exponent: float = 1.0  # the flux scale is λ_min^(1 - exponent) · λ_max^exponent
     penalty: float = 0.0  # the weight of the least parallel flux
     shift: float = 0.0
+    ridge: float = 1e-14
     time: float | None = None
     state: State | None = None  # what a nonlinear problem is linearised about
 
@@ -49,10 +50,15 @@ class Operator:
 
 
 class Gauge(NamedTuple):
-    """A cell's length ℓ and flux scale S, and the weight of all its rows."""
+    """A cell's length ℓ and flux scale S, and the weight of all its rows.
+
+    In a transient, ℓ is how far heat goes in the time 1/shift along the best direction, and
+    `reach`, the length of the balance row, how far at the conductivity S.
+    """
 
     length: float
     scale: float
+    reach: float
     weight: float
 
 
@@ -92,7 +98,13 @@ class Collocator:
         weight = self._weight(w)
 
         def residual(jet: Jet) -> Tensor:
-            rows = residuals.interior(self.medium, at, jet, *self.scales)
+            rows = torch.cat(
+                [
+                    self._balance(at, jet),
+                    residuals.constitutive(self.medium, at, jet, *self.scales),
+                ],
+                1,
+            )
             if not penalty:
                 return rows
             least = residuals.parallel_flux(self.medium, at, jet, self.operator.scales.strongest)
@@ -103,11 +115,12 @@ class Collocator:
         a, b, rate = self._rows(residual, x, weight)
         local = torch.ones_like(b)
         local[:, 0], local[:, 1 + d :] = self.local, 0.0
-        varying = self._varying(
-            lambda at, jet: residuals.balance(self.medium, at, jet, *self.scales), x, weight
-        )
+        varying = self._varying(self._balance, x, weight)
         heat = w / a[:, 0, 1, 1]  # the coefficient of div σ
         return Block(x, w, a, b, local, heat, rate, varying if varies(self.medium.source) else None)
+
+    def _balance(self, at: At, jet: Jet) -> Tensor:
+        return residuals.balance(self.medium, at, jet, self.gauge.reach, self.gauge.scale)[:, None]
 
     def walls(self, facets: Iterable[Facet]) -> list[Block]:
         """One block for each condition that holds on any of the facets."""
@@ -154,6 +167,7 @@ class Collocator:
     def _surface(self, facet: Facet) -> Tensor:
         """A jump δ costs what a slope of δ over one spacing of points does."""
         spacing = 2 / np.linalg.norm(facet.normal @ self.cell.frame.T, axis=1) / self.degree
+        spacing = spacing.clip(max=0.3 * self.gauge.length)  # a layer thinner than that still holds
         return self._weight(torch.from_numpy(facet.w / spacing)) * self.gauge.length
 
     def _rows(

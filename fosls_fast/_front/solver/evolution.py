@@ -23,7 +23,7 @@ from ..._problems.data import At, evaluate, varies
 from ..._problems.problems import Heat
 from ..._results.patchwork import Window
 from .resources import Exhausted
-from .system import RIDGE, System
+from .system import System
 
 MOST_SHAPES = 480
 MOST_SLABS = 4000
@@ -98,7 +98,7 @@ class Evolution:
             self.initial.split(self.counts),
             strict=True,
         ):
-            sines = Element(sampler[:, : len(part.patch.phases)] * root, [], RIDGE)
+            sines = Element(sampler[:, : len(part.patch.phases)] * root, [], 1e-14)
             fit = sines.substitute(sines.reduce(values)[0], {}) / sines.norms[:, None]
             fits.append(torch.nn.functional.pad(fit, (0, 0, 0, part.patch.size - len(fit))))
         return fits

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,18 +11,15 @@ from torch import Tensor
 
 from ..._lsq.frontal import Element, Factorisation
 from ..._lsq.patch import Patch, sine_layer
-from ..._physics.residuals import capacity
-from ..._problems.conditions import Dirichlet, Neumann, Periodic
-from ..._problems.conductivity import eigenpairs
 from ..._problems.geometry import Facet
 from .collocation import Block, Collocator, Gauge, Operator, points_for
+from .gauges import gauge_cells
 from .partition import Cell, Contact, Partition
 from .resources import Resources
 from .singularities import Singularities
 
 # The polynomial degree that a patch of each level stands for, in 1, 2 and 3 dimensions.
 DEGREES = ((4, 6, 10, 14, 20, 26), (3, 5, 7, 9, 12, 15, 19, 24), (2, 3, 4, 6, 8, 10, 12))
-RIDGE = 1e-14
 
 
 class Joint(NamedTuple):
@@ -82,7 +77,8 @@ class System:
             facets = resources.cached((contact, n), partition.facets, contact, n)
             for cell, facet in zip(contact, facets or (), strict=False):
                 shared[cell].append((contact, n, facet))
-        gauges = self._gauges({cell: [entry[0] for entry in shared[cell]] for cell in self.cells})
+        neighbours = {c: [b for entry in shared[c] for b in entry[0][:2]] for c in self.cells}
+        gauges = gauge_cells(operator, neighbours, resources)
         self.parts: list[Part] = []
         for cell in self.cells:
             key = operator, cell, gauges[cell], degrees[cell], patches[cell]
@@ -131,7 +127,7 @@ class System:
         walls = pinned + sum(len(block.x) for block in part.blocks[1:])
         matrices += [rows[pinned:walls], rows[:pinned], rows[walls:]]
         ties = [(joint.contact, joint.weights.flatten().to(device)) for joint in part.joints]
-        return Element(torch.cat(matrices), ties, RIDGE)
+        return Element(torch.cat(matrices), ties, self.operator.ridge)
 
     def _patch(self, cell: Cell, degree: int) -> Patch:
         d = len(cell.centre)
@@ -157,48 +153,6 @@ class System:
         inside = self.resources.cached((cell, n, "volume"), cell.quadrature, n)
         walls = self.resources.cached((cell, rim, "surface"), cell.surface, rim)
         return [collocator.interior(*inside), *collocator.walls(walls)]
-
-    def _gauges(self, contacts: dict[Cell, list[Contact]]) -> dict[Cell, Gauge]:
-        """Weights each cell by its flux scale over that of its best path to a fixed temperature.
-
-        A good conductor inside a poor one can pass on only a small flux, so its own rows must
-        hold that much more exactly, or its temperature drifts at no cost in residual.
-        """
-        local = {c: self.resources.cached((self.operator, c), self._measure, c) for c in self.cells}
-        if not any(ground for _, _, ground in local.values()):
-            best = max(self.cells, key=lambda cell: local[cell][1])
-            local[best] = (*local[best][:2], math.inf)
-        queue = [(-min(local[c][1:]), i, c) for i, c in enumerate(self.cells)]
-        heapq.heapify(queue)
-        index, path = {cell: i for i, cell in enumerate(self.cells)}, {}
-        while queue:
-            width, _, cell = heapq.heappop(queue)
-            if cell not in path:
-                path[cell] = -width or local[cell][1]
-                for other in (c for pair in contacts[cell] for c in pair[:2] if c not in path):
-                    heapq.heappush(queue, (-min(path[cell], local[other][1]), index[other], other))
-        ratios = {cell: local[cell][1] / path[cell] for cell in self.cells}
-        least = min(ratios.values())
-        # Rounded, so that refining one cell leaves the others' rows, and factors, as they were.
-        return {
-            cell: Gauge(*local[cell][:2], 8.0 ** math.floor(math.log(ratio / least, 8)))
-            for cell, ratio in ratios.items()
-        }
-
-    def _measure(self, cell: Cell) -> tuple[float, float, float]:
-        """A cell's length and flux scale, and the conductivity that ties it to a fixed level."""
-        operator, problem = self.operator, self.operator.problem
-        medium, x = problem.media[cell.region], torch.from_numpy(cell.inside)
-        values = eigenpairs(medium.conductivity, operator.at(x)._replace(u=operator.u(x))).values
-        weak, strong = (ends.log().mean().exp().item() for ends in values.aminmax(dim=1))
-        scale = weak ** (1 - operator.exponent) * strong**operator.exponent
-        reaction = operator.shift * capacity(medium, x).mean().item()
-        length = ((3 / operator.scales.length) ** 2 + reaction / scale) ** -0.5
-        ground = reaction * operator.scales.length**2
-        for facet in self.resources.cached((cell, 2, "surface"), cell.surface, 2):
-            if facet.side and not isinstance(problem.boundary[facet.side], Neumann | Periodic):
-                ground = math.inf
-        return length, scale, ground
 
 
 def _rim_points(patch: Patch, degree: int) -> int:

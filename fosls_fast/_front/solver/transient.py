@@ -85,7 +85,10 @@ class Span(Stage):
 
     def __init__(self, timeline: Timeline, start: float, end: float) -> None:
         self.timeline, self.start, self.end, self.first = timeline, start, end, False
-        base = dataclasses.replace(timeline.base, shift=2 / math.sqrt(start * end), time=end)
+        # Rough Krylov vectors draw weights of 1/ridge, whose rounding must stay below tol.
+        ridge = min(max(1e-3 * timeline.tol, 1e-14), 1e-10)
+        shift = 2 / math.sqrt(start * end)
+        base = dataclasses.replace(timeline.base, shift=shift, ridge=ridge, time=end)
         super().__init__(base, timeline.partition.copy(), timeline.resources, timeline.tol)
 
     def measures(self, slabs: Slabs) -> tuple[Tensor, Tensor]:
