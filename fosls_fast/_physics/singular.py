@@ -40,7 +40,7 @@ class Powers:
         which, a, logs, imaginary = self.terms.unbind(1)
         which = which.long()
         plane = torch.einsum("nvi,vci->cnv", x[:, None] - self.centres, self.g)
-        radius = plane.norm(dim=0).clamp(min=1e-14)
+        radius = torch.hypot(*plane).clamp(min=1e-14)
         log_r, angle = radius.log()[:, which], torch.atan2(plane[1], plane[0] + 0.0)[:, which]
         size, turn = (a * log_r).exp(), a * angle - np.pi / 2 * imaginary
         power = torch.complex(size * turn.cos(), size * turn.sin())
@@ -69,7 +69,7 @@ class Poles:
         return len(self.centres)
 
     def jets(self, x: Tensor, derivatives: bool) -> Tensor:
-        y = (x[:, None] - self.centres).mT
+        y = x[:, :, None] - self.centres.T.contiguous()
         pull = self.resistivity @ y
         u = (y * pull).sum(1, keepdim=True).rsqrt()
         value = torch.cat([u, -y * u**3], 1)[:, None]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from .._lsq.slabs import Slabs
 from .._problems.geometry import Layout
 from .field import Piece
 
-CHUNK = 8192  # points a call, so that the streams of modes stay in cache
+CHUNK = 1 << 21  # numbers that one call on a patch works with, so that they stay in cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,21 +62,23 @@ class Mosaic:
     def _keys(self, leaves: np.ndarray, regions: np.ndarray) -> np.ndarray:
         return leaves * (len(self.layout.regions) + 2) + regions
 
-    def groups(self, x: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Each cell with the indices of its points, at most a chunk at a time."""
-        if len(self.patches) == 1:
-            yield from ((0, chunk) for chunk in torch.arange(len(x)).split(CHUNK) if len(chunk))
-            return
-        cells, order = torch.from_numpy(self.locate(x.numpy())).sort(stable=True)
-        found, counts = cells.unique_consecutive(return_counts=True)
-        for cell, index in zip(found.tolist(), order.split(counts.tolist()), strict=True):
-            yield from ((cell, chunk) for chunk in index.split(CHUNK))
+    def groups(self, x: Tensor, k: int = 1) -> Iterator[tuple[int, Tensor]]:
+        """Each cell with the indices of its points, in chunks that suit k sets of weights."""
+        groups: Iterable[tuple[int, Tensor]] = [(0, torch.arange(len(x)))][: len(x)]
+        if len(self.patches) > 1:
+            cells, order = torch.from_numpy(self.locate(x.numpy())).sort(stable=True)
+            found, counts = cells.unique_consecutive(return_counts=True)
+            groups = zip(found.tolist(), order.split(counts.tolist()), strict=True)
+        for cell, index in groups:
+            patch = self.patches[cell]
+            width = len(patch.phases) + patch.outputs * k + 16 * sum(map(len, patch.modes))
+            yield from ((cell, chunk) for chunk in index.split(max(CHUNK // width, 32)))
 
     def jets(self, x: Tensor, weights: Sequence[Tensor], derivatives: bool = False) -> Tensor:
         """[N, S, 1 + d, k] for k sets of weights on each cell."""
         d = x.shape[1]
         result = x.new_empty(len(x), 1 + d * derivatives, 1 + d, weights[0].shape[1])
-        for cell, index in self.groups(x):
+        for cell, index in self.groups(x, result.shape[3]):
             result[index] = self.patches[cell].jets(x[index], weights[cell], derivatives)
         return result
 
@@ -116,7 +118,7 @@ class Window:
         if t.min() == t.max():
             return self.mosaic.jets(x, self.weights(t[:1]))[:, 0, :, 0]
         result = x.new_empty(len(x), 1 + x.shape[1])
-        for cell, index in self.mosaic.groups(x):
+        for cell, index in self.mosaic.groups(x, self.amplitudes.shape[2]):
             shapes = self.mosaic.patches[cell].jets(x[index], self.shapes[cell], False)[:, 0]
             amplitudes = self.slabs.interpolate(self.amplitudes, t[index])
             result[index] = (shapes * amplitudes[:, None]).sum(2)
