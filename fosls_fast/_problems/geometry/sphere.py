@@ -27,11 +27,17 @@ class CutSphere:
             np.array([cut[k] for cut in cuts]).reshape(-1, 3) for k in (0, 2, 3)
         )
         self._corners = self._find_corners()
-        # Longitude is singular at the poles, so keep them away from the part in the box.
-        middle = (np.maximum(lo, center - radius) + np.minimum(hi, center + radius)) / 2
-        level = np.abs(self.normals).max(1, keepdims=True) == np.abs(self.normals)
-        all_level = np.flatnonzero(level.all(0))  # with no cut but latitudes they do no harm
-        self.axis = int(all_level[0] if len(all_level) else np.argmin(np.abs(middle - center)))
+        self.axis = max(range(3), key=self._clearance)
+
+    def _clearance(self, axis: int) -> float:
+        """How far the poles of an axis, where longitude is singular, keep from the visible cuts."""
+        ways = np.array([[-1.0], [1.0]])
+        poles = self.center + self.radius * ways * np.eye(3)[axis]
+        off_box = np.linalg.norm(poles - np.clip(poles, self.lo, self.hi), axis=1, keepdims=True)
+        lean = np.clip(self.normals[:, axis], -1, 1)
+        off_cut = np.abs(np.arccos(ways * lean) - np.arccos(self.offsets / self.radius))
+        gaps = np.maximum(off_box / self.radius, off_cut)
+        return float(gaps[:, np.abs(lean) < 1].min(initial=np.inf))  # latitudes do no harm
 
     def _on_cut(self, x: Array, k: Indices) -> Mask:
         """Whether points on the planes k are in the box, and where those surfaces really are."""
