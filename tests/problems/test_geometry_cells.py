@@ -166,7 +166,7 @@ PIECES = {
 @pytest.mark.parametrize("domain", PIECES.values(), ids=PIECES)
 def test_few_points_determine_polynomials_stably(domain):
     d, layout = domain.dimension, Layout(domain)
-    n = 16 if d == 2 else 7
+    n = 16 if d == 2 else 8
     (x, w), (fine, weights) = (layout.quadrature(*domain.bounds, 0, m) for m in (n, 2 * n))
     assert len(w) <= 3 * n**d
 
@@ -266,3 +266,27 @@ def test_a_checkerboard_of_hundreds_of_regions():
     assert layout.present == tuple(range(1, 257))
     assert len(layout.vertices) == 17**2
     np.testing.assert_array_equal(layout.region(corners + 0.05), layout.present)
+
+
+def test_points_grow_in_proportion_to_the_balls_in_a_box():
+    counts = []
+    for m in 2, 4:
+        jitter = np.random.default_rng(0).uniform(0.3, 0.7, (m**3, 3))
+        centers = (np.array(list(np.ndindex(m, m, m))) + jitter) / m
+        _, w = Layout(CUBE, [Ball(c, 0.25 / m) for c in centers]).quadrature(*CUBE.bounds, 0, 12)
+        assert w.sum() == pytest.approx(1 - np.pi / 48, rel=1e-5)
+        counts.append(len(w))
+    assert counts[1] < 8 * counts[0]
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e-9])
+def test_tiny_cells_at_a_corner_close(size):
+    layout = Layout(Polygon([[0, 0], [1, 0], [0.3, 0.4], [0.1, 1]]), [Disk([0.1, 0.4], 0.2)])
+    for corner in [0.3 - size / 3, 0.4 - size / 2], [0.3 - size, 0.4 - size]:
+        lo, hi = np.array(corner), np.array(corner) + size
+        for region in layout.regions_in(lo, hi):
+            facets = layout.surface(lo, hi, region, 8)
+            for step in size * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]]):
+                beside = (lo + step, hi + step)
+                facets += filter(None, [layout.contact(lo, hi, region, *beside, region, 8)])
+            assert np.abs(sum(facet.w @ facet.normal for facet in facets)).max() < 1e-12

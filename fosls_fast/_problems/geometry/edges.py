@@ -106,7 +106,8 @@ class Arc:
         return [self.at(0), self.at(1), *(self.center + self.radius * way for way in compass)]
 
     def lies_in(self, axis: int, c: float, tol: float) -> bool:
-        return False
+        straight = self.length**2 <= 8 * self.radius * tol
+        return straight and all(abs(coordinate(z, axis) - c) <= tol for z in self.extremes())
 
     def crossings(self, axis: int, c: float, tol: float) -> list[float]:
         offset = c - coordinate(self.center, axis)
@@ -141,11 +142,12 @@ def bounding_boxes(edges: list[Edge]) -> tuple[Array, Array]:
 def clip(edge: Edge, lo: list[float], hi: list[float], tol: float) -> list[Edge]:
     """The parts of an edge in the closed box, including any that run along its faces."""
     faces = [(axis, bound[axis]) for axis in (0, 1) for bound in (lo, hi)]
-    along = {axis for axis, c in faces if edge.lies_in(axis, c, tol)}
     times = sorted(t for axis, c in faces for t in edge.crossings(axis, c, tol))
     runs: list[list[float]] = []
     for start, stop in pairwise([0.0, *times, 1.0]):
         z = edge.at(start + GENERIC * (stop - start))
+        part = edge.part(start, stop) if edge.turn else edge  # a short enough arc is straight
+        along = {axis for axis, c in faces if part.lies_in(axis, c, tol)}
         if all(axis in along or lo[axis] <= coordinate(z, axis) <= hi[axis] for axis in (0, 1)):
             if runs and runs[-1][1] == start:
                 runs[-1][1] = stop

@@ -77,6 +77,8 @@ class Plane(Partition):
             if region not in (piece.left, piece.right):
                 continue
             outwards, neighbour = (-1j, piece.right) if region == piece.left else (1j, piece.left)
+            # A short part of a segment knows its direction less well than the whole.
+            exact = edge if edge.turn else piece.edge
             if only in (None, neighbour) and all(
                 self.claims(
                     lo[axis],
@@ -87,11 +89,10 @@ class Plane(Partition):
                 )
                 for axis in (0, 1)
                 for c in (lo[axis], hi[axis])
-                if piece.edge.lies_in(axis, c, self.tol)
+                if exact.lies_in(axis, c, self.tol)
             ):
                 t, w = self._edge_rule(edge, piece.start < 0, hi - lo, n, graded)
-                # A short part of a segment knows its direction less well than the whole.
-                normal = to_xy(outwards * (edge if edge.turn else piece.edge).tangent(t))
+                normal = to_xy(outwards * exact.tangent(t))
                 found.append(
                     Facet(to_xy(edge.at(t)), w * edge.length, normal, piece.side, neighbour)
                 )
