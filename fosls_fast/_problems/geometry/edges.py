@@ -142,7 +142,7 @@ def bounding_boxes(edges: list[Edge]) -> tuple[Array, Array]:
 def clip(edge: Edge, lo: list[float], hi: list[float], tol: float) -> list[Edge]:
     """The parts of an edge in the closed box, including any that run along its faces."""
     faces = [(axis, bound[axis]) for axis in (0, 1) for bound in (lo, hi)]
-    times = sorted(t for axis, c in faces for t in edge.crossings(axis, c, tol))
+    times = sorted({t for axis, c in faces for t in edge.crossings(axis, c, tol)} - {0.0, 1.0})
     runs: list[list[float]] = []
     for start, stop in pairwise([0.0, *times, 1.0]):
         z = edge.at(start + GENERIC * (stop - start))

@@ -139,7 +139,7 @@ class Layout:
         return 1
 
     def island(self, lo: ArrayLike, hi: ArrayLike, region: int, x: Array) -> Indices:
-        """Which of several connected parts of a cell each of its points, or its boundary's, is in."""
+        """Which connected part of a cell each of its points, or its boundary's, is in."""
         assert isinstance(self._parts, Plane)
         return self._parts.island(*_box(lo, hi), region, x)
 
