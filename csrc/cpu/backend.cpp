@@ -124,6 +124,8 @@ struct Rows {
 template <class T>
 void push(const Context& context, const Network<T>& net, const Seeds<T>& seeds, T* out) {
   const Batch<T> only{seeds, nullptr, nullptr, 0};
+  prefer_huge_pages(out,
+                    seeds.points * seeds.count * net.layers[net.depth - 1].outputs * sizeof(T));
   Pass<T>(context, net, Sweep::none).run(&only, 1, nullptr, [&](auto& worker, auto&) {
     const Tile<T>& tile = worker.tile;
     for (int g = 0; g < tile.groups(); ++g) {
@@ -174,6 +176,7 @@ void squares(const Context& context, const Network<T>& net, const Batch<T>* batc
 template <class T>
 void jacobian(const Context& context, const Network<T>& net, const Batch<T>& batch, T* r,
               T* matrix) {
+  prefer_huge_pages(matrix, batch.seeds.points * batch.rows * net.parameters * sizeof(T));
   Pass<T> pass(context, net, Sweep::jacobian);
   pass.run(&batch, 1, nullptr, [&](auto& worker, auto&) {
     Tile<T>& tile = worker.tile;

@@ -9,56 +9,67 @@
 namespace fosls {
 namespace {
 
-// Threads take square blocks of the result as they come free. One thread sums a block from the
-// first row of J to the last, so the result does not depend on who took it.
+// J is packed a chunk of rows at a time. Threads then take square blocks of the result as they
+// come free; one thread sums a whole block, so the result does not depend on which.
 template <class T>
 void gram(const Context& context, const T* matrix, Index rows, Index columns, T* out) {
-  constexpr int L = kLanes<T>, kPanel = kBlockSlabs * L, kLargestSide = 240;
+  constexpr int L = kLanes<T>, kPanel = kBlockSlabs * L, kLargestSide = 192;
   if (rows == 0 || columns == 0) return;
+  const Index chunk = ceil_div(rows, ceil_div(rows, 640));
   const int workers =
-      workers_for(context, 0.5 * rows * columns * columns / L, ceil_div(columns, kPanel));
+      workers_for(context, 0.5 * chunk * columns * columns / L, ceil_div(columns, kPanel));
   Index cuts = ceil_div(columns, kLargestSide);
   while (workers > 1 && cuts * cuts < 4 * workers) ++cuts;
   const int side = int(ceil_div(ceil_div(columns, cuts), kPanel) * kPanel);
   cuts = ceil_div(columns, side);
 
-  struct Buffers {
-    Matrix<T> left, right, sums;
-  };
-  std::vector<Buffers> buffers(workers);
+  // One matrix for each `side` columns, so that a block's factors are compact in memory.
+  std::vector<Matrix<T>> left(cuts), right(cuts), sums(workers);
   Arena<T>::lay_out(context, [&](Arena<T>& arena) {
-    for (Buffers& b : buffers) {
-      b = {arena.matrix(side, kDepth / L), arena.matrix(kDepth, side / L),
-           arena.matrix(side, side / L)};
-    }
+    for (Matrix<T>& m : left) m = arena.matrix(side, ceil_div(chunk, L));
+    for (Matrix<T>& m : right) m = arena.matrix(chunk, side / L);
+    for (Matrix<T>& m : sums) m = arena.matrix(side, side / L);
   });
+  const auto extent = [&](Index cut) { return int(std::min<Index>(side, columns - cut * side)); };
 
-  const auto add_block = [&](const Buffers& b, Index top, Index first) {
-    const int height = int(std::min<Index>(side, columns - top));
-    const int width = int(std::min<Index>(side, columns - first));
-    for (Index k = 0; k < rows; k += kDepth) {
-      const int depth = int(std::min<Index>(kDepth, rows - k));
-      pack_transposed(b.left, matrix + k * columns + top, columns, depth, height);
-      pack(b.right, matrix + k * columns + first, columns, depth, width);
-      for (int j = 0; j < width; j += kPanel) {
-        const int skipped = top == first ? j : 0;
-        multiply(b.sums.from(j / L, skipped), b.left.from(0, skipped), b.right.from(j / L, 0),
-                 height - skipped, depth, int(ceil_div(std::min(kPanel, width - j), L)), k > 0);
+  const auto add_block = [&](Matrix<T> block, Index i, Index j, int depth) {
+    const int height = extent(i), width = extent(j);
+    for (int k = 0; k < depth; k += kDepth) {
+      for (int column = 0; column < width; column += kPanel) {
+        const int top = i == j ? column : 0;
+        multiply(block.from(column / L, top), left[i].from(k / L, top),
+                 right[j].from(column / L, k), height - top, std::min(kDepth, depth - k),
+                 int(ceil_div(std::min(kPanel, width - column), L)), k > 0);
       }
     }
-    for (int i = 0; i < height; ++i) {
-      add_row(out + (top + i) * columns + first, b.sums, i, top == first ? i + 1 : width);
+    for (int row = 0; row < height; ++row) {
+      T* const to = out + (i * side + row) * columns + j * side;
+      if (row + 4 < height) prefetch(to + 4 * columns, width);
+      add_row(to, block, row, i == j ? row + 1 : width);
     }
   };
 
-  std::atomic<Index> next{0};
-  in_parallel(context, workers, [&](int worker) {
-    // Diagonal by diagonal from the far corner, so that the half blocks come last.
-    for (Index task; (task = next++) < cuts * cuts;) {
-      const Index j = task % cuts, i = j + cuts - 1 - task / cuts;
-      if (i < cuts) add_block(buffers[worker], i * side, j * side);
-    }
-  });
+  for (Index start = 0; start < rows; start += chunk) {
+    const int depth = int(std::min(chunk, rows - start));
+    in_parallel(context, workers, [&](int worker) {
+      const auto [begin, end] = share(depth, L, worker, workers);
+      for (Index k = begin; k < end; k += L) {
+        for (Index i = 0; i < cuts; ++i) {
+          const T* from = matrix + (start + k) * columns + i * side;
+          gather(left[i][k / L], from, columns, filled<T>(end - k), extent(i));
+          pack(right[i].from(0, k), from, columns, filled<T>(end - k), extent(i));
+        }
+      }
+    });
+    std::atomic<Index> next{0};
+    in_parallel(context, workers, [&](int worker) {
+      // Diagonal by diagonal from the far corner, so that the half blocks come last.
+      for (Index task; (task = next++) < cuts * cuts;) {
+        const Index j = task % cuts, i = j + cuts - 1 - task / cuts;
+        if (i < cuts) add_block(sums[worker], i, j, depth);
+      }
+    });
+  }
 }
 
 }  // namespace

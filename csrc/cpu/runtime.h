@@ -1,6 +1,8 @@
 // Memory and threads, both borrowed from torch.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <stdexcept>
 
 #ifdef __SANITIZE_ADDRESS__
@@ -12,6 +14,18 @@
 namespace fosls {
 namespace {
 
+// An allocation this large comes fresh from the system, and faulting it in by 4 KB pages would take
+// longer than computing it. The advice may be declined, at no cost.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kHuge = 2 << 20;
+  if (bytes < 2 * kHuge) return;
+  const std::uintptr_t begin = (std::uintptr_t(data) + kHuge - 1) / kHuge * kHuge;
+  madvise(reinterpret_cast<void*>(begin), (std::uintptr_t(data) + bytes - begin) / kHuge * kHuge,
+          MADV_HUGEPAGE);
+#endif
+}
+
 // Hands out consecutive pieces of one workspace.
 template <class T>
 class Arena {
@@ -21,7 +35,8 @@ class Arena {
   static void lay_out(const Context& context, Place&& place) {
     Arena arena;
     place(arena);
-    arena.base_ = static_cast<char*>(context.allocate(context, std::exchange(arena.used_, 0)));
+    arena.base_ = static_cast<char*>(context.allocate(context, arena.used_));
+    prefer_huge_pages(arena.base_, std::exchange(arena.used_, 0));
     place(arena);
   }
 

@@ -82,6 +82,11 @@ FOSLS_INLINE void store(T* to, Vector<T> v, int count) {
 #endif
 }
 
+template <class T>
+FOSLS_INLINE void prefetch(const T* from, Index count) {
+  for (Index i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i);
+}
+
 // Whether any lane of a comparison is true.
 template <class Mask>
 FOSLS_INLINE bool any(Mask mask) {

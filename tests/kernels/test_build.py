@@ -67,6 +67,7 @@ def test_clean_under_address_sanitizer(project):
     build = ["setup.py", "build_ext", "--inplace"]
     built = python(project, *build, CXX="g++", CXXFLAGS=flags, LDFLAGS=flags)
     assert built.returncode == 0, built.stdout
+    assert b"__asan_report" in next(project.glob("fosls_fast/_native*.so")).read_bytes()
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
