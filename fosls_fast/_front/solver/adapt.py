@@ -55,7 +55,7 @@ class Solver:
             import time
 
             print(
-                f"  {time.monotonic() - self.resources._deadline + self.resources.seconds:6.2f} est {verdict.error:.1e} early {verdict.early:.0e} flux {verdict.flux_error:.1e}",
+                f"  {time.process_time() - self.resources._deadline + self.resources.seconds:6.2f} est {verdict.error:.1e} early {verdict.early:.0e} flux {verdict.flux_error:.1e}",
                 self.tracer(self._solution()) if hasattr(self, "tracer") else "",
             )
             for s in self.stages:
@@ -90,9 +90,10 @@ class Solver:
         allowed = 0.9 * goal / math.sqrt(len(errors))
         for stage, share, error in zip(self.stages, self.verdict.shares, errors, strict=True):
             if error >= min(max(allowed, 0.1 * max(errors)), max(errors)):
-                if not refine(stage, share.attention, allowed / error, power):
+                enough = not power and stage.penalise()
+                if not enough and not refine(stage, share.attention, allowed / error, power):
                     raise Exhausted("cells cannot be made smaller in float64")
-                stage.undecided = stalled and len(self.errors) % 3 == 1
+                stage.undecided |= stalled and len(self.errors) % 3 == 1
                 stage.advance()
 
     def _look_closer(self) -> bool:
@@ -113,7 +114,7 @@ class Solver:
         solution = self._solution(goal)
         try:
             while self.verdict.flux_error > goal and self._unknowns() < 5 * unknowns + 3000:
-                if max(share.slack for share in self.verdict.shares) * 1e-13 > goal:
+                if self._slack() * 1e-13 > goal:
                     break
                 self._improve([share.flux_error for share in self.verdict.shares], goal, 0.0)
                 if self._judge().error <= self.tol:
@@ -121,6 +122,11 @@ class Solver:
         except Exhausted:
             pass
         return solution
+
+    def _slack(self) -> float:
+        """How far below the residual the data leave the flux undetermined."""
+        pairs = zip(self.stages, self.verdict.shares, strict=True)
+        return max(share.slack if share.slack == 1 or not s.least_flux else 1 for s, share in pairs)
 
     def _unknowns(self) -> int:
         return sum(len(w) for stage in self.stages for w in stage.attempt.solution.weights)
@@ -142,7 +148,7 @@ class Solver:
             cause = (
                 "along field lines that join two Dirichlet walls it is the anisotropy times a "
                 "small difference of their values, which the data do not determine so exactly"
-                if any(share.slack > 1 for share in verdict.shares)
+                if self._slack() > 1
                 else "refining did not resolve it; it may be singular"
             )
             refusal = (

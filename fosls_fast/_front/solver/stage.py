@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -70,34 +71,46 @@ class Stage(ABC):
         self.singularities = resources.cached("singularities", Singularities, self.problem, base.u)
         k = self.scales.anisotropy
         exponents = (1.0,) if k < 30 else (1.0, 0.0) if k < 1e5 else (1.0, 0.0, 0.5)
-        # The penalty biases u by about its square, and must outweigh a residual of about tol.
-        penalty = 0.03 * math.sqrt(tol)
-        self.least_flux = k * penalty > 1 and _no_drop_along_lines(base)
-        self.operators = [
-            dataclasses.replace(
-                base, exponent=e, penalty=penalty * (self.least_flux and k ** (1 - e) * penalty > 1)
-            )
-            for e in exponents
-        ]
+        self.operators = [dataclasses.replace(base, exponent=e) for e in exponents]
         self.undecided = True
         self.size = 0.0  # the RMS of u about its mean over the whole problem, once known
         self.error = 1.0  # the last estimate of this stage's part of the error
 
     def advance(self) -> None:
         """Solve on the partition as it now stands."""
+        self.penalise()
         operators = self.operators if self.undecided else self.operators[:1]
         attempts = [(self._attempt(operator), operator) for operator in operators]
         self.attempt, best = min(attempts, key=lambda pair: pair[0].bound)
         self.operators.sort(key=lambda operator: operator is not best)
-        self.undecided = False
-        check, parts = self.attempt.check, self.attempt.solution.system.parts
-        drive = best.penalty**2 * check.flux.sum().sqrt() * self.scales.length
-        scale = min(part.collocator.gauge.scale for part in parts)
-        if (
-            self.error < 1e3 * self.tol
-            and drive / scale > 0.1 * self.tol * check.variance.sum().sqrt()
-        ):
-            self.operators[0] = dataclasses.replace(best, penalty=best.penalty / 8)
+        self.undecided = self.attempt.bound > 0.1 and len(self.partition.leaves) < 8
+
+    @property
+    def loosely_held(self) -> bool:
+        """Whether some flux along the field barely changes the residual."""
+        return self.attempt.check.flux_gain > 30 and self.scales.anisotropy > 30
+
+    @functools.cached_property
+    def least_flux(self) -> bool:
+        """Whether the true parallel flux is the least of those that fit."""
+        return _no_drop_along_lines(self.operators[0])
+
+    def penalise(self) -> bool:
+        """Weight the least parallel flux: far above the residual, yet with a square below tol.
+
+        The square is what it biases u by. Returns whether the weight has changed.
+        """
+        if not (self.error < 0.03 and self.loosely_held and self.least_flux):
+            return False
+        operator, attempt = self.operators[0], self.attempt
+        gauges = [part.collocator.gauge for part in attempt.solution.system.parts]
+        flux = math.sqrt(attempt.check.flux[~attempt.early].max())
+        load = flux * max(gauge.length / gauge.scale for gauge in gauges) / self.size
+        penalty = 0.05 * math.sqrt(self.tol) / max(load, 1.0)
+        needed = penalty * self.scales.anisotropy ** (1 - operator.exponent) > 1
+        if needed and not 0.25 * penalty < operator.penalty < 4 * penalty:
+            self.operators[0] = dataclasses.replace(operator, penalty=penalty)
+        return self.operators[0] is not operator
 
     def attend(self, weights: Tensor) -> Tensor:
         """How much each snapshot's error counts, given its weight in the measure."""

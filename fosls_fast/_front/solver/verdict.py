@@ -78,10 +78,10 @@ def _share(stage: Stage, attention: Tensor, flux_size: float) -> Share:
 
     in_u = scales.length / scales.weakest / flux_size
     # Parallel fluxes that the rows barely hold need not improve as the residual does.
-    loosely_held = check.flux_gain > 30 and scales.anisotropy > 30
+    loosely_held = stage.loosely_held
     flux_gap = math.sqrt(check.flux_gap @ attempt.log) * in_u
     flux_error, slack = min(max(factor, loosely_held), 3) * flux_gap, 1.0
-    if loosely_held and not stage.least_flux:
+    if loosely_held and not operator.penalty:
         slack = scales.anisotropy ** (1 - operator.exponent)
         loose = math.sqrt(check.residual.squares.sum(0) @ attempt.log) / flux_size
         flux_error = max(
