@@ -40,7 +40,7 @@ def compress(rows: Rows, inputs: Jet, pairs: Pairs) -> Batch:
         first, crossed = [], crossed | remaining
 
     # Each stream is one derivative (an int) or one operator (a pair).
-    streams = [*sorted(crossed), *first, *(second or curved)]
+    streams: list[int | tuple[int, int]] = [*sorted(crossed), *first, *(second or curved)]
     count = len(crossed) + len(first)
     basis = torch.cat([inputs.first, inputs.second], 2)
     seeds, products, coefficients = [inputs.value], [], []

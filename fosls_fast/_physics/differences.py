@@ -26,7 +26,7 @@ def partial(
     x: Tensor,
     fraction: float = 2**-18,
 ) -> Tensor:
-    """∂/∂x_axis of `function(moved points, their shifts)`, in steps of a `fraction` of the domain."""
+    """∂/∂x_axis of `function(moved points, shifts)`, by steps of a `fraction` of its span."""
 
     def moved(shift: Tensor) -> Tensor:
         there = x.clone()

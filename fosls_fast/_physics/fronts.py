@@ -27,7 +27,7 @@ def penetration(diffusivity: float, t: Tensor, length: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Front:
-    """A point of a rod of `length` at which the initial value rises by `jump`, its slope by `kink`."""
+    """A point of a rod at which the initial value rises by `jump`, and its slope by `kink`."""
 
     x: float
     jump: float

@@ -93,9 +93,8 @@ def _check_side(
         across[:, axis] = float(problem.domain.bounds[name.endswith("min")][axis])
         other = derive(form, across)
         steps = (both.first - other.first)[:, :, axis] * units.length
-        _require_small(
-            *torch.cat([both.value - other.value, steps]).unbind(1), units, what, "repeat"
-        )
+        gaps = torch.cat([both.value - other.value, steps])
+        _require_small(gaps[:, 0], gaps[:, 1], units, what, "repeat")
         return False
     if isinstance(condition, Dirichlet):
         misfit = boundary(condition, at, g.value[:, 0], g.value[:, 0], 1.0, 1.0)
@@ -113,9 +112,7 @@ def _check_side(
 
     # Flat inputs stop the normal slope; that stops the flux only if no other slope feeds it.
     along = zero_jet(len(points), 1, points.shape[1])
-    along.first[:, 0, :-1] = (1 - normals.abs()) * normals.new_tensor([1, 2**0.5, 3**0.5])[
-        : len(normals.T)
-    ]
+    along.first[:, 0, :-1] = (1 - normals.abs()) * torch.arange(1, points.shape[1]).sqrt()
     aligned = _rms(inflow(along)) < 1e-9 * units.conductivity
     if not (isinstance(condition, Neumann) and is_box(problem) and aligned):
         return False  # left to a penalty

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,9 +56,9 @@ class Series:
         return best
 
     @staticmethod
-    def trend(x: Tensor, values: Tensor, lo: Sequence[float], hi: Sequence[float]) -> Series:
+    def trend(x: Tensor, values: Tensor, lo: Iterable[float], hi: Iterable[float]) -> Series:
         """The least-squares cubic through values [N] at scattered points [N, d]."""
-        shape, box = (4,) * len(lo), (tuple(map(float, lo)), tuple(map(float, hi)))
+        shape, box = (4,) * x.shape[1], (tuple(map(float, lo)), tuple(map(float, hi)))
         low = torch.from_numpy(np.indices(shape).sum(0).ravel() < 4)
         terms = torch.eye(len(low), dtype=torch.float64)[:, low].unflatten(0, shape)
         basis = Series(terms, *box)._values(x)

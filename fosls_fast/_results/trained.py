@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,9 +69,7 @@ class TrainedField:
 
     def pieces(self, t: float | None) -> Sequence[Piece]:
         """One piece: the network is smooth everywhere."""
-        return [
-            Piece(*(torch.tensor(b, dtype=torch.float64).numpy() for b in (self.lo, self.hi)), 0)
-        ]
+        return [Piece(np.array(self.lo), np.array(self.hi), 0)]
 
 
 def _plain(value: Any, domain: Domain) -> Any:

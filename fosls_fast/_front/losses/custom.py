@@ -128,6 +128,8 @@ def _is_affine(rows: Function, zero: Jet, label: str) -> bool:
     mixed = Jet(*(torch.cat([p[:1], q[1:]]) for p, q in zip(a, b, strict=True)))
     if not torch.allclose(rows(a)[0], rows(mixed)[0], rtol=1e-12, atol=0, equal_nan=True):
         raise ValueError(f"{label} mixes points (by a mean or a sum?); it must treat each alone")
+    if not any(rows(jet).isfinite().all() for jet in (zero, a, random(0.1))):
+        raise ValueError(f"{label} is not finite at some of its points, whatever the network")
     tangent = linearise(rows, zero)
     for size in (1e-6, 1e-3, 1.0, 30.0, 1e3, 1e6, 1e9):
         jet = random(size)

@@ -1,0 +1,52 @@
+"""What each of two ranks runs for `test_ranks.py`: python ranks.py FOLDER RANK."""
+
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import fosls_fast as ff
+
+
+def run(wrap=lambda net: net, seed=0):
+    """The loss, its terms, its gradient and a short history, for a nonlinear problem."""
+    sides = {"xmin": ff.Dirichlet(1), "xmax": ff.Radiation(1, 300)}
+    loss = ff.FoslsLoss(ff.Diffusion(ff.Interval(0, 1), 2, 500, boundary=sides), 101, 2)
+    torch.manual_seed(seed)
+    net = wrap(ff.MLP([loss.inputs, 8, 8, loss.outputs]).double())
+    (3 * loss(net)).backward()
+    gradients = [p.grad for p in net.parameters()]
+    return loss(net), loss.terms(net), gradients, ff.train(net, loss, 4).losses
+
+
+def jet_gradient(x, wrap=lambda module: module):
+    class Laplacian(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = ff.MLP([1, 8, 1]).double()
+
+        def forward(self, x):
+            return ff.jet(self.net, x, second=[(0, 0)]).second
+
+    torch.manual_seed(0)
+    module = wrap(Laplacian())
+    module(x).square().mean().backward()
+    return [p.grad for p in module.parameters()]
+
+
+POINTS = torch.linspace(0, 1, 20, dtype=torch.float64)[:, None]
+
+if __name__ == "__main__":
+    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+    store = (folder / "store").as_uri()
+    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
+    parallel = torch.nn.parallel.DistributedDataParallel
+    results = run(seed=rank), run(parallel), jet_gradient(POINTS.chunk(2)[rank], parallel)
+    torch.save(results, folder / f"{rank}.pt")
+    dist.barrier()
+    if rank == 1:
+        os._exit(0)
+    run()  # its partner is gone
