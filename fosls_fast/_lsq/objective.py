@@ -56,6 +56,7 @@ class _Block:
 
     _prepared = cached_property(_prepare)  # nonlinear rows are built again at every step
 
+    @torch.inference_mode(False)
     def batch(self, about: Layers | None, backend: str) -> Batch:
         term = self.term
         inputs, residual = self._prepare() if term.linear else self._prepared

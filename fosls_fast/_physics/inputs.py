@@ -83,6 +83,15 @@ class Inputs:
         even = self.units.evenness(t, max(axis.hi - axis.lo for axis in self.axes))
         return even.sqrt() if self.fluxes else even
 
+    def crowd(self, points: Tensor) -> None:
+        """Draw a third of the points into the layers at quenched ends, where heat would leak."""
+        ends = [(i, axis, end) for i, axis in enumerate(self.axes) for end in axis.quenched]
+        shares = points[: len(points) // 3].tensor_split(len(ends) or 1)
+        for (i, axis, end), share in zip(ends, shares, strict=False):
+            length = axis.hi - axis.lo
+            depth = 2 * penetration(self.units.diffusivity, share[:, -1], length)
+            share[:, i] = end + (share[:, i] - end) * (depth / length).clamp(max=1)
+
     def layers(self, points: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """For each quenched end: its axis, the distance to it over 2√(αt), and 2√(αt)."""
         for i, axis in enumerate(self.axes):

@@ -52,7 +52,7 @@ class Sampler:
         """Points [N, D] in the domain."""
         if isinstance(wanted, Grid):
             return self._grid(wanted, name)
-        if not _is_count(wanted):
+        if not is_count(wanted):
             return self._given(wanted, name)
         n = whole(wanted, name, 1, MAX_POINTS)
         if self.duration is None:
@@ -62,7 +62,7 @@ class Sampler:
     def boundary(self, wanted: Any, seed: int) -> dict[str, Side]:
         """Points on each side that has any. Given ones at t = 0 may lie off the sides."""
         name, domain = "boundary_points", self.layout.domain
-        if _is_count(wanted):
+        if is_count(wanted):
             facets = self.layout.sample_boundary(whole(wanted, name, 1, MAX_POINTS), seed)
             x, normals = (np.concatenate([getattr(f, k) for f in facets]) for k in ("x", "normal"))
             index = np.concatenate([np.full(len(f.x), domain.sides.index(f.side)) for f in facets])
@@ -84,7 +84,7 @@ class Sampler:
 
     def initial(self, wanted: Any, default: int, seed: int) -> Tensor:
         """Points at t = 0: those among `wanted`, or else as many as it counts or as `default`."""
-        if _is_count(wanted):
+        if is_count(wanted):
             default = int(wanted)
         else:
             points = self.interior(wanted, seed, "boundary_points")
@@ -161,5 +161,6 @@ class Sampler:
         return ", ".join("xyz"[: self.layout.domain.dimension] + "t" * (self.duration is not None))
 
 
-def _is_count(wanted: Any) -> bool:
+def is_count(wanted: Any) -> bool:
+    """Whether points were asked for by their number."""
     return np.isscalar(wanted) or getattr(wanted, "ndim", None) == 0

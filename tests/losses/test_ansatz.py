@@ -13,6 +13,15 @@ ROD = ff.Interval(-1, 1)
 COSINE = ff.Heat(ROD, 1, boundary=ff.Neumann(0), initial=lambda x: (np.pi * x).cos(), duration=0.3)
 
 
+def cooling():
+    def exact(x, t=0.0):
+        return 300 + 20 * np.sin(50 * np.pi * x[:, 0]) * np.exp(-0.25 * np.pi**2 * t)
+
+    sides = {"xmin": ff.Dirichlet(300), "xmax": ff.Neumann(0)}
+    problem = ff.Heat(ff.Interval(0, 0.01), 200, 2e6, boundary=sides, initial=exact, duration=1)
+    return cases.Case(problem, 0, exact)
+
+
 def g(p):
     return torch.cos(np.pi * p[:, 0])
 
@@ -51,10 +60,10 @@ def test_a_robin_side_is_left_to_a_penalty(trained):
     assert error(trained(loss), case) < 1e-2
 
 
-@pytest.mark.parametrize("case", [cases.h1, cases.h2, cases.h3])
+@pytest.mark.parametrize("case", [cases.h1, cases.h2, cooling])
 def test_pretrained_networks(case, trained):
     case, state = case(), torch.get_rng_state()
-    ansatz = ff.pretrain(case.problem, threshold=1e-7)
+    ansatz = ff.pretrain(case.problem)
     assert torch.equal(state, torch.get_rng_state())
     assert error(trained(ff.HeatLoss(case.problem, 1024, ansatz=ansatz)), case) < 1e-2
 

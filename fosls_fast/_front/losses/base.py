@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..._kernels import Layers
@@ -71,6 +72,7 @@ class Loss:
             self._agreed = net
         return layers
 
+    @torch.inference_mode(False)  # the points outlive the caller's mode
     def _draw(self, draws: int) -> None:
         terms = self._terms((self.seed + 1_000_003 * draws) % 2**32)
         self.objective = Objective(terms, self._feed, self.outputs, self.backend, self._ranks)

@@ -24,7 +24,7 @@ from ..._physics.units import Units, depth, located
 from ..._problems.conditions import Condition, Dirichlet, Radiation
 from ..._problems.conductivity import Conductivity, is_nonlinear
 from ..._problems.data import At, Nonlinear, evaluate
-from ..._problems.points import Grid, Sampler, Side
+from ..._problems.points import Grid, Sampler, Side, is_count
 from ..._problems.problems import Diffusion, Heat, Problem
 from ..._results.field import Residuals
 from ..._results.solution import Solution
@@ -133,8 +133,10 @@ class ProblemLoss(Loss):
     def _terms(self, seed: int) -> list[Term]:
         problem, (wanted, edge) = self.problem, self._wanted
         self.points = self._sampler.interior(wanted, seed)
+        if is_count(wanted) and self.trial.inputs is not None:
+            self.trial.inputs.crowd(self.points)
         n, columns = self.points.shape
-        usual = max(2 * len(problem.boundary), round(4 * columns * n ** (1 - 1 / columns) / 2))
+        usual = max(2 * len(problem.boundary), round(2 * columns * n ** (1 - 1 / columns)))
         if edge is None:
             edge = wanted if isinstance(wanted, Grid) and is_box(problem) else usual
         sides = self._sampler.boundary(edge, seed)
