@@ -108,7 +108,8 @@ def _table(table, cases):
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from (" | ".join(map(str.ljust, row, widths)) for row in rows)
     if ratios:
-        yield f"ratio: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}"
+        mean = statistics.geometric_mean(ratios)
+        yield f"ratio: geometric mean {mean:.2f}, least {min(ratios):.2f}"
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -27,7 +27,7 @@ def _curvature_terms(inputs, z):
 
 
 def forward_mode(xp, parameters, inputs, stacked):
-    """Hand-written forward mode in `xp`: one product for all streams if `stacked`, else one each."""
+    """Hand-written forward mode in `xp`, with one product for all streams if `stacked`."""
     h = inputs.streams
     for i, (weight, bias) in enumerate(zip(parameters[::2], parameters[1::2], strict=True)):
         if stacked and i > 0:

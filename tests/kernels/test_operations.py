@@ -152,7 +152,9 @@ def test_features(activation, dtype, engine):
     assert_agree(out, nested_push(exact.net, exact.batch.seeds))
 
 
-@pytest.mark.parametrize("shape", [(0, 4), (4, 0), (1, 1), (7, 49), (129, 97), (300, 517), (1301, 60)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(0, 4), (4, 0), (1, 1), (7, 49), (129, 97), (300, 517), (1301, 60)], ids=str
+)
 def test_gram(shape, dtype, engine, set_threads):
     set_threads(2)
     matrix, start = torch.randn(shape), torch.randn(shape[1], shape[1])
