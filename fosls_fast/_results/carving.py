@@ -69,12 +69,21 @@ def centres(simplices: Array, spheres: list[Sphere]) -> Array:
     """The centroids, moved out of any sphere that bulges into a simplex which lies outside it."""
     x = simplices.mean(1)
     if spheres:
-        c, r = (np.array(column) for column in zip(*spheres, strict=True))
+        c, r = map(np.array, zip(*spheres, strict=True))
         for k, i in points_in_boxes(x.copy(), c - r[:, None], c + r[:, None]):
             i = i[_norm(x[i] - c[k]) < 1.000001 * r[k]]
             i = i[(_norm(simplices[i] - c[k]) > r[k] + _slack(c[k], r[k])).any(1)]
             x[i] = c[k] + (x[i] - c[k]) * (1.000001 * r[k] / _norm(x[i] - c[k]))[:, None]
     return x
+
+
+def onto_spheres(x: Array, spheres: list[Sphere]) -> Array:
+    """Each point moved onto the nearest sphere that it is not on already."""
+    c, r = map(np.array, zip(*spheres, strict=True))
+    distance = _norm(x[:, None] - c)
+    gaps = abs(distance / r - 1)
+    k = np.where(gaps > 1e-9, gaps, np.inf).argmin(1)
+    return c[k] + (x - c[k]) * (r[k] / distance[np.arange(len(x)), k])[:, None]
 
 
 def _for_each(simplices: Array, spheres: list[Sphere], rule: Callable[..., Array]) -> Array:

@@ -7,7 +7,7 @@ edges or a circle or sphere pass through are cut there.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import combinations, permutations
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from .._problems.geometry.arrays import distinct, resolution
 from .._problems.geometry.records import Array, Indices
 from .._problems.geometry.shapes import Block, Ring
 from . import carving
-from .field import Piece
+from .field import BLOCK, Piece
 
 MAX_CELLS = 25_000_000  # simplices in a grid: about 3 GB while it is made
 Cut = tuple[int, float]  # a plane through space: its normal axis, and where it crosses that
@@ -56,9 +56,6 @@ def mesh_of(layout: Layout, n: int, pieces: Sequence[Piece] = (), cut: Cut | Non
         squares = [(c[axes], r**2 - (c[cut[0]] - cut[1]) ** 2) for c, r in spheres]
         spheres = [(c, math.sqrt(square)) for c, square in squares if square > 1e6 * tol**2]
 
-    def lift(x: Array) -> Array:
-        return x if cut is None else np.insert(x, cut[0], cut[1], 1)
-
     _require_room([n] * len(axes))
     ticks = []
     for axis in axes:
@@ -67,8 +64,38 @@ def mesh_of(layout: Layout, n: int, pieces: Sequence[Piece] = (), cut: Cut | Non
         fixed = distinct(np.append(faces, [lo[axis], hi[axis]]), tol)
         ticks.append(_ticks(fixed, n, spans, most=n * 3 ** (1 / len(axes))))
     _require_room([len(each) - 1 for each in ticks])
-    points, cells = _simplices(ticks, rings, spheres, tol)
-    return _label(points, cells, spheres, lambda x: layout.region(lift(x)), lift)
+    return _in_domain(layout, *_simplices(ticks, rings, spheres, tol), spheres, cut)
+
+
+def _in_domain(
+    layout: Layout, points: Array, cells: Indices, spheres: list[carving.Sphere], cut: Cut | None
+) -> Mesh:
+    """The cells that lie in the domain, turned the right way."""
+
+    def lift(x: Array) -> Array:
+        return x if cut is None else np.insert(x, cut[0], cut[1], 1)
+
+    regions, centres = np.full(len(cells), OUTSIDE), np.empty((len(cells), points.shape[1]))
+    for start in range(0, len(cells), BLOCK):
+        block = slice(start, start + BLOCK)
+        centres[block] = carving.centres(points[cells[block]], spheres)
+        x = lift(centres[block])
+        inside = layout.domain.partition.scene.label(x) == 0  # with no allowance for rounding
+        regions[block][inside] = layout.region(x[inside]) if layout.regions else 0
+    if len(spheres) > 1:
+        stray = np.zeros(len(points), dtype=bool)
+        stray[cells[regions != OUTSIDE]] = True
+        for _ in range(16):  # where one sphere has cut the chord of another
+            stray[stray] = ~layout.domain.contains(lift(points[stray]))
+            points[stray] = carving.onto_spheres(points[stray], spheres)
+    for start in range(0, len(cells), BLOCK):
+        part = cells[start : start + BLOCK]
+        volumes = np.linalg.det(points[part[:, 1:]] - points[part[:, :1]])
+        regions[start : start + BLOCK][volumes == 0] = OUTSIDE
+        part[volumes < 0, :2] = part[volumes < 0, 1::-1]
+    kept = regions != OUTSIDE
+    points, cells = _separate(points, cells[kept], regions[kept])
+    return Mesh(lift(points), cells, regions[kept], lift(centres[kept]))
 
 
 def _require_room(counts: list[int]) -> None:
@@ -128,27 +155,8 @@ def _simplices(
     return points[kept], np.concatenate([whole, joined[np.diff(joined).all(1)]])
 
 
-def _label(
-    points: Array,
-    cells: Indices,
-    spheres: list[carving.Sphere],
-    region: Callable[[Array], Indices],
-    lift: Callable[[Array], Array],
-) -> Mesh:
-    """The cells in the domain, turned the right way, with the points of each region."""
-    centres = np.empty((len(cells), points.shape[1]))
-    regions = np.empty(len(cells), dtype=np.intp)
-    for start in range(0, len(cells), 1 << 17):
-        block = slice(start, start + (1 << 17))
-        corners = points[cells[block]]
-        centres[block] = carving.centres(corners, spheres)
-        volumes = np.linalg.det(corners[:, 1:] - corners[:, :1])
-        regions[block] = np.where(volumes == 0, OUTSIDE, region(centres[block]))
-        cells[block, :2] = np.where(volumes[:, None] < 0, cells[block, 1::-1], cells[block, :2])
-    kept = regions != OUTSIDE
-    cells, regions = cells[kept], regions[kept]
-
-    # Most points have one region, and keep their place; the others gain a copy for each further.
+def _separate(points: Array, cells: Indices, regions: Indices) -> tuple[Array, Indices]:
+    """The points that cells use, with a copy for each further region that meets at one."""
     owner = np.full(len(points), OUTSIDE)
     owner[cells] = regions[:, None]
     row, column = np.nonzero(owner[cells] != regions[:, None])
@@ -156,5 +164,4 @@ def _label(
     used = owner != OUTSIDE
     cells = (np.cumsum(used) - 1)[cells]
     cells[row, column] = used.sum() + which
-    points = np.concatenate([points[used], points[copies % len(points)]])
-    return Mesh(lift(points), cells, regions, lift(centres[kept]))
+    return np.concatenate([points[used], points[copies % len(points)]]), cells

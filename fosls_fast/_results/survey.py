@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -61,11 +62,14 @@ class Probes:
         totals = [np.bincount(corners, column.repeat(repeats)) for column in mesh.centres.T]
         inwards = np.stack(totals, 1) / np.bincount(corners)[:, None] - mesh.points
         self.centres: Array = mesh.centres[cell]
+        # Step towards the cells round a point or, where an arc bends that way, along some axis.
         wrong: Indices = np.arange(len(self.x))
-        for share in (1e-7, 1e-4, 1e-2, 0.3, None):
+        reach, axes = np.linalg.norm(inwards, axis=1, keepdims=True), np.eye(self.x.shape[1])
+        for share, axis in product((1e-7, 1e-4, 1e-2), (None, *axes, *-axes)):
             wrong = wrong[survey.layout.region(self.x[wrong]) != mesh.regions[cell[wrong]]]
-            moved = self.centres[wrong] if share is None else mesh.points[wrong]
-            self.x[wrong] = moved + (share or 0) * inwards[wrong]
+            step = inwards[wrong] if axis is None else reach[wrong] * axis
+            self.x[wrong] = mesh.points[wrong] + share * step
+        self.x[wrong] = self.centres[wrong]
 
     def values(self, t: float | None) -> Array:
         """u and the flux, [P, 1 + d]. A point at which the flux is infinite takes a cell's."""

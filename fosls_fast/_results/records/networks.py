@@ -116,7 +116,7 @@ ALIGNED = Record(
 UNITS = Record(
     "units",
     Units,
-    {"offset": REAL, "floating": FLAG, "duration": Maybe(POSITIVE)}
+    {"offset": REAL, "floating": FLAG, "trend": Maybe(SERIES), "duration": Maybe(POSITIVE)}
     | _alike("spread conductivity length scale diffusivity", POSITIVE),
 )
 AXIS = Record(
@@ -124,7 +124,7 @@ AXIS = Record(
     Axis,
     _alike("lo hi radius") | {"periodic": FLAG} | _alike("flat quenched", Many(REAL, most=2)),
 )
-INPUTS = Record("inputs", Inputs, {"axes": Many(AXIS, "d"), "units": UNITS})
+INPUTS = Record("inputs", Inputs, {"axes": Many(AXIS, "d"), "units": UNITS, "fluxes": FLAG})
 WALL = Record(
     "wall",
     Wall,
