@@ -42,7 +42,7 @@ def fused(net, loss):
 
 
 def jitted(net, loss, block=None):
-    """Per-point gradients of hand-written forward mode; all points at once, or a `block` of them."""
+    """Per-point gradients of hand-written forward mode; all at once, or a `block` at a time."""
     jax = pytest.importorskip("jax")
     from jax.flatten_util import ravel_pytree
     from jax.scipy.linalg import cho_factor, cho_solve

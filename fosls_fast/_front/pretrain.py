@@ -17,7 +17,7 @@ from .._physics.given import Ansatz
 from .._physics.inputs import is_box
 from .._physics.units import Units
 from .._problems.conditions import Dirichlet, Neumann
-from .._problems.data import At, number, whole
+from .._problems.data import At, evaluate, number, whole
 from .._problems.problems import Heat
 from .._results.solution import NotConverged
 from .losses.posed import ProblemLoss
@@ -66,6 +66,11 @@ def pretrain(
             d = d * (1 - ((at.x[:, axis] - far) / (near - far)) ** 2)
         return d
 
+    def fading(at: At) -> Tensor:
+        assert at.t is not None
+        start = evaluate(problem.initial, "initial", At(at.x)) - g.units.offset
+        return g.units.offset + start * torch.exp(-at.t / g.units.pace)
+
     sides = {side: Dirichlet(0) if side in held else Neumann(0) for side in problem.boundary}
     still = Heat(
         problem.domain, g.units.conductivity, boundary=sides, initial=0, duration=problem.duration
@@ -74,6 +79,8 @@ def pretrain(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(g.seed)
         nets = [MLP([g.inputs, *hidden, 1], activation).double() for _ in range(2)]
+    # The conditions say nothing of G inside; start it tame, or the main network must undo it.
+    _fit(nets[0], _Conditions(problem, points, seed, g.units, fading), 1e-4, iterations // 20 + 1)
     for name, net, loss in zip("GD", nets, (g, d), strict=True):
         reached = _fit(net, loss, threshold, iterations)
         if not reached <= threshold:

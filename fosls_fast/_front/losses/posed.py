@@ -168,11 +168,14 @@ class ProblemLoss(Loss):
     ) -> Term:
         """The term for a residual of the fields, [N] or [N, R]."""
         problem, trial, offset = self.problem, self.trial, self.units.offset
-        unit = self.units.spread if self.scaled else 1.0
+        factor = points.new_full((1,), 1 / self.units.spread if self.scaled else 1.0)
+        if self.scaled and problem.duration is not None:
+            factor = factor * self.units.importance(points[:, -1]).sqrt()
+        factor = factor.expand(len(points))[:, None]
 
         def of_network(block: slice) -> Function:
             at, lift = located(problem, points[block], offset), trial.lift(points[block], pairs)
-            return lambda jet: residual(at, lift(jet), block).reshape(len(at.x), -1) / unit
+            return lambda jet: residual(at, lift(jet), block).reshape(len(at.x), -1) * factor[block]
 
         weight = self.weights.get(names[0], 1.0)
         return Term(names, points, of_network, pairs, linear, weight)
