@@ -36,13 +36,18 @@ class Solver:
         self.errors: list[float] = []
 
     def run(self) -> Solution:
+        self.converge()
+        return self._settle_flux()
+
+    def converge(self) -> Solution:
+        """Meet `tol` in u, and leave the flux as it comes."""
         try:
             for stage in self.stages:
                 stage.advance()
             self._meet_tolerance()
         except Exhausted as stop:
             raise NotConverged(self._explain(str(stop)), self.best) from None
-        return self._settle_flux()
+        return self._solution()
 
     def _judge(self) -> Verdict:
         self.verdict = verdict = Verdict(self.stages)
