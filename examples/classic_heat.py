@@ -19,12 +19,12 @@ import fosls_fast as ff
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--full", action="store_true", help="the full sizes")
-parser.add_argument("--steps", type=int, default=10_000, help="steps of Adam")
+parser.add_argument("--steps", type=int, default=6000, help="steps of Adam")
 arguments = parser.parse_args()
 if arguments.full:
     parts, hidden, rate, grids = [128] * 6, [128] * 10, 1e-3, [(201, 101), (401, 201)]
 else:
-    parts, hidden, rate, grids = [16] * 2, [24] * 3, 1e-2, [(41, 51), (81, 101)]
+    parts, hidden, rate, grids = [16] * 2, [24] * 3, 1e-2, [(41, 101), (81, 201)]
 
 
 def gaussian(x):

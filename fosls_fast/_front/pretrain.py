@@ -23,7 +23,7 @@ from .._results.solution import NotConverged
 from .losses.posed import ProblemLoss
 from .train import train
 
-GAUSS_NEWTON = 3000  # parameters; a larger network is fitted sooner by L-BFGS
+ALL_TRAINED = 2000  # the most parameters of a network that is trained in full
 
 
 def pretrain(
@@ -33,7 +33,7 @@ def pretrain(
     *,
     activation: str = "tanh",
     points: int = 1024,
-    iterations: int = 2000,
+    iterations: int = 500,
     seed: int = 0,
 ) -> Ansatz:
     """Networks G and D, from raw float64 points [N, d + 1], for `HeatLoss(ansatz=...)`.
@@ -80,7 +80,7 @@ def pretrain(
         torch.default_generator.manual_seed(g.seed)
         nets = [MLP([g.inputs, *hidden, 1], activation).double() for _ in range(2)]
     # The conditions say nothing of G inside; start it tame, or the main network must undo it.
-    _fit(nets[0], _Conditions(problem, points, seed, g.units, fading), 1e-4, iterations // 20 + 1)
+    _fit(nets[0], _Conditions(problem, points, seed, g.units, fading), 1e-4, min(iterations, 100))
     for name, net, loss in zip("GD", nets, (g, d), strict=True):
         reached = _fit(net, loss, threshold, iterations)
         if not reached <= threshold:
@@ -139,22 +139,10 @@ class _Conditions(ProblemLoss):
 
 
 def _fit(net: nn.Module, loss: _Conditions, threshold: float, iterations: int) -> float:
-    if sum(p.numel() for p in net.parameters()) <= GAUSS_NEWTON:
-        return train(net, loss, iterations, tol=threshold, progress=False).losses[-1]
-    stride = 20
-    optimiser = torch.optim.LBFGS(
-        net.parameters(), 1, stride, None, 0, 0, history_size=50, line_search_fn="strong_wolfe"
-    )
-
-    def closure() -> Tensor:
-        optimiser.zero_grad()
-        value = loss(net) / threshold  # L-BFGS skips updates that are small in absolute terms
-        value.backward()
-        return value
-
-    for _ in range(0, iterations, stride):
-        optimiser.step(closure)
-        if (value := loss(net).item()) <= threshold:
-            break
-    optimiser.zero_grad()
-    return value
+    """Of a large network, only the biases and the outer layers are trained: they are enough."""
+    large = sum(p.numel() for p in net.parameters()) > ALL_TRAINED
+    for weight in loss.layers(net).weights[1:-1]:
+        weight.requires_grad_(not large)
+    reached = train(net, loss, iterations, tol=threshold, progress=False).losses[-1]
+    net.requires_grad_()
+    return reached

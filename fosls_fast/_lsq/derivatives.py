@@ -10,10 +10,14 @@ from torch import Tensor
 from .._kernels import Jet
 
 Pairs = Sequence[tuple[int, int]]
+TAPE = 8192  # points on one autograd graph, which is large if the function is a network
 
 
 def derive(function: Callable[[Tensor], Tensor], points: Tensor, pairs: Pairs = ()) -> Jet:
     """The jet of a torch function [N, D] -> [N, O] that treats each point on its own."""
+    if len(points) > TAPE:
+        jets = [derive(function, some, pairs) for some in points.split(TAPE)]
+        return Jet(*map(torch.cat, zip(*jets, strict=True)))
     with torch.inference_mode(False), torch.enable_grad():
         p = points.detach().clone().requires_grad_()
 

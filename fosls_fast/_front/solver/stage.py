@@ -80,7 +80,14 @@ class Stage(ABC):
         """Solve on the partition as it now stands."""
         self.penalise()
         operators = self.operators if self.undecided else self.operators[:1]
-        attempts = [(self._attempt(operator), operator) for operator in operators]
+        attempts = []
+        for operator in operators:
+            try:
+                attempts.append((self._attempt(operator), operator))
+            except ValueError:
+                # A wrong flux scale can lead u out of the range of a nonlinear coefficient.
+                if not self.problem.nonlinear or (not attempts and operator is operators[-1]):
+                    raise
         self.attempt, best = min(attempts, key=lambda pair: pair[0].bound)
         self.operators.sort(key=lambda operator: operator is not best)
         self.undecided = self.attempt.bound > 0.1 and len(self.partition.leaves) < 8
