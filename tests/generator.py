@@ -49,7 +49,12 @@ def _general(rng, kind, d):
         return u, scalar * grad(u, d), numeric(scalar, d), None
     root = rng.normal(size=(2, 2))
     matrix, factor = root @ root.T + 0.1 * np.eye(2), numeric(scalar, d)
-    return u, scalar * sp.Matrix(matrix) * grad(u), lambda p: factor(p)[:, None, None] * matrix, None
+    return (
+        u,
+        scalar * sp.Matrix(matrix) * grad(u),
+        lambda p: factor(p)[:, None, None] * matrix,
+        None,
+    )
 
 
 def _field(rng, kind, d):
@@ -92,11 +97,14 @@ def _in_units(rng, d, u, sigma, conductivity, walls, transient):
 
     def physical(expression, unit, shift=0.0):
         f = numeric(expression, d, transient)
-        return lambda p, *s: shift + unit * f(
-            (np.asarray(p) - origin) / length, *(np.asarray(v) / duration for v in s)
+        return lambda p, *s: (
+            shift
+            + unit * f((np.asarray(p) - origin) / length, *(np.asarray(v) / duration for v in s))
         )
 
-    domain = ff.Box(origin, origin + length) if d == 2 else ff.Interval(origin[0], origin[0] + length)
+    domain = (
+        ff.Box(origin, origin + length) if d == 2 else ff.Interval(origin[0], origin[0] + length)
+    )
     kinds = walls or rng.choice(["Dirichlet", "Neumann", "Robin"], 2 * d).tolist()
     if not transient and set(kinds) == {"Neumann"}:
         kinds[0] = "Robin"
@@ -105,7 +113,9 @@ def _in_units(rng, d, u, sigma, conductivity, walls, transient):
         biot = 10 ** rng.uniform(-1, 2)
         boundary[side] = {
             "Dirichlet": lambda: ff.Dirichlet(physical(u, kelvin, offset)),
-            "Neumann": lambda side=side: ff.Neumann(physical(inflow(sigma, side), k * kelvin / length)),
+            "Neumann": lambda side=side: ff.Neumann(
+                physical(inflow(sigma, side), k * kelvin / length)
+            ),
             "Robin": lambda side=side, biot=biot: ff.Robin(
                 biot * k / length, physical(u + inflow(sigma, side) / biot, kelvin, offset)
             ),

@@ -23,7 +23,7 @@ HIGHEST = 4.2  # exponents above this are smooth enough for sines
 
 @dataclass(frozen=True, eq=False)
 class Powers:
-    """Modes u = Re(factor · z^exponent · log^logs z) in the plane, with σ = Λ∇u.
+    """Modes u = z^exponent · log^logs z in the plane: the real part, or if `part` the imaginary.
 
     The logarithm's cut is the negative real z axis; `g` is turned to keep it off the patch.
     """
@@ -31,18 +31,19 @@ class Powers:
     centres: Tensor  # [V, 2]
     g: Tensor  # [V, 2, 2]: its real and imaginary parts
     conductivity: Tensor  # [V, 2, 2]
-    terms: Tensor  # [m, 4]: index of the centre, exponent, logs (0 or 1), imaginary part (0 or 1)
+    terms: Tensor  # [m, 5]: index of the centre, Re and Im of the exponent, logs, part
 
     def __len__(self) -> int:
         return len(self.terms)
 
     def jets(self, x: Tensor, derivatives: bool) -> Tensor:
-        which, a, logs, imaginary = self.terms.unbind(1)
-        which = which.long()
+        which, real, imaginary, logs, part = self.terms.unbind(1)
+        which, a = which.long(), torch.complex(real, imaginary)
         plane = torch.einsum("nvi,vci->cnv", x[:, None] - self.centres, self.g)
         radius = torch.hypot(*plane).clamp(min=1e-14)
         log_r, angle = radius.log()[:, which], torch.atan2(plane[1], plane[0] + 0.0)[:, which]
-        size, turn = (a * log_r).exp(), a * angle - np.pi / 2 * imaginary
+        size = (real * log_r - imaginary * angle).exp()
+        turn = real * angle + imaginary * log_r - np.pi / 2 * part
         power = torch.complex(size * turn.cos(), size * turn.sin())
         log = torch.complex(logs * log_r + (1 - logs), logs * angle)
         inverse = (torch.complex(plane[0], -plane[1]) / radius**2)[:, which]
@@ -95,7 +96,7 @@ def isotropic_axes(conductivity: np.ndarray) -> np.ndarray:
 
 
 def exponents(wedges: Sequence[Wedge], ends: tuple[bool, bool] | None) -> np.ndarray:
-    """The a in (0, HIGHEST) for which r^a Θ(θ) solves the problem in adjacent wedges.
+    """The a, up to HIGHEST, for which r^a Θ(θ) solves the problem in adjacent wedges.
 
     `ends` says whether the first and last ray are Dirichlet rather than flux sides; None means
     the wedges go all the way round. Across a wedge, u and its stream function turn through a
@@ -119,36 +120,42 @@ def exponents(wedges: Sequence[Wedge], ends: tuple[bool, bool] | None) -> np.nda
         transfer = np.eye(2)
         for turn, k in zip(turns, np.array(strengths) / max(strengths), strict=True):
             c, s = np.cos(a * turn), np.sin(a * turn)
-            transfer = np.moveaxis(np.array([[c, -s / k], [s * k, c]]), -1, 0) @ transfer
+            transfer = np.moveaxis(np.array([[c, -s / k], [s * k, c]]), (0, 1), (-2, -1)) @ transfer
         if ends is None:
-            return transfer[:, 0, 0] + transfer[:, 1, 1] - 2 * np.cosh(a * growth)
-        return transfer[:, 0 if ends[1] else 1, 1 if ends[0] else 0]
+            return transfer[..., 0, 0] + transfer[..., 1, 1] - 2 * np.cosh(a * growth)
+        return transfer[..., 0 if ends[1] else 1, 1 if ends[0] else 0]
 
     a = np.concatenate([np.geomspace(1e-6, 0.02, 40), np.arange(0.0213, HIGHEST, 0.004)])
     f = mismatch(a)
-    crossing = np.flatnonzero(f[:-1] * f[1:] < 0)
-    lo, hi = a[crossing], a[crossing + 1]
-    for _ in range(4):  # sixty-four-fold subdivision, then the last digits by interpolation
-        grid = np.linspace(lo, hi, 65, axis=1)
-        values = mismatch(grid.ravel()).reshape(grid.shape)
-        first = (values[:, 1:] * values[:, :1] <= 0).argmax(1)
-        lo, hi = (grid[np.arange(len(grid)), first + i] for i in (0, 1))
-    # Two roots closer than the grid, or a complex pair near the axis, show as a dip to zero.
-    dip = 1 + np.flatnonzero((f[:-2] * f[1:-1] > 0) & (f[2:] * f[1:-1] > 0))
-    left, here, right = abs(f[dip - 1]), abs(f[dip]), abs(f[dip + 1])
-    deep = (here < left) & (here <= right) & (here < left + right - 2 * here) & (a[dip] > 0.03)
-    vertex = a[dip][deep] + 0.002 * (left - right)[deep] / (left + right - 2 * here)[deep]
-    return np.sort(np.concatenate([(lo + hi) / 2, vertex]))
+    i = np.flatnonzero(f[:-1] * f[1:] < 0)
+    guesses = [a[i] + (a[i + 1] - a[i]) * f[i] / (f[i] - f[i + 1])]
+    # A dip that stays clear of zero marks two close roots, or a complex pair, which unlike
+    # tensors on the two sides of a bend often have. Start from the roots of its parabola.
+    i = 1 + np.flatnonzero((f[:-2] / f[1:-1] > 1) & (f[2:] / f[1:-1] >= 1) & (a[1:-1] > 0.03))
+    slope, bend = (f[i + 1] - f[i - 1]) / 2, f[i + 1] - 2 * f[i] + f[i - 1]
+    width = np.sqrt(slope**2 - 2 * bend * f[i] + 0j)
+    guesses += [a[i] + 0.004 * (sign * width - slope) / bend for sign in (1, -1)]
+    roots = np.concatenate(guesses)
+    with np.errstate(all="ignore"):
+        for _ in range(20):
+            below, here, above = mismatch(np.outer([1 - 1e-7, 1, 1 + 1e-7], roots))
+            step = np.nan_to_num(2e-7 * roots * here / (above - below))
+            roots = roots - step
+            if (abs(step) < 1e-9).all():
+                break
+    return roots[(abs(step) < 1e-5) & (roots.real > 0) & (abs(roots.imag) < 1)]
 
 
-def corner_terms(roots: np.ndarray, jump: bool) -> list[tuple[float, int]]:
+def corner_terms(roots: np.ndarray, jump: bool) -> list[tuple[complex, int]]:
     """(exponent, logs) of the modes at a corner with these exponents.
 
     An integer exponent resonates with smooth data and gives a logarithm; a jump in Dirichlet
     data adds the angle itself.
     """
-    terms = {(0.0, 1)} if jump else set()
-    for a in roots:
-        whole = abs(a - round(a)) < 1e-6 and a > 0.5
-        terms.add((float(round(a)), 1) if whole else (round(float(a), 12), 0))
-    return sorted(term for term in terms if term[0] < HIGHEST)
+    terms = [(0j, 1)] if jump else []
+    for a in sorted(map(complex, roots), key=lambda a: a.real):
+        whole = abs(a - round(a.real)) < 1e-5 and a.real > 0.5
+        term = (complex(round(a.real)), 1) if whole else (a, 0)
+        if a.real < HIGHEST and all(abs(term[0] - other) > 1e-9 for other, _ in terms):
+            terms.append(term)
+    return terms

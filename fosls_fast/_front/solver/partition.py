@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -51,9 +53,21 @@ class Cell:
         return self.layout.island(self.lo, self.hi, self.region, x) == self.island
 
     def quadrature(self, n: int) -> tuple[np.ndarray, np.ndarray]:
-        x, w = self.layout.quadrature(self.lo, self.hi, self.region, n)
-        own = self.holds(x)
-        return x[own], w[own]
+        return self.layout.quadrature(self.lo, self.hi, self.region, n, self.island)
+
+    def wanted(self, facet: Facet, n: int) -> float:
+        """How many times more points a facet needs to serve this cell as n serve a box's edge.
+
+        The layout spaces them for the whole box, of which the cell may be a small part.
+        """
+        span = min(np.linalg.norm(np.ptp(facet.x @ self.frame.T, axis=0)) / 2, 1.0)
+        return max(1.0, 0.9 * n * span**0.5 / len(facet.x)) if len(self.lo) == 2 else 1.0
+
+    def walls(self, n: int) -> list[Facet]:
+        """The cell's part of the domain's boundary, with points enough for collocation."""
+        facets = [facet for facet in self.surface(n) if facet.side is not None]
+        more = max((self.wanted(facet, n) for facet in facets), default=1.0)
+        return facets if more == 1 else self.surface(round(n * more))
 
     def surface(self, n: int) -> list[Facet]:
         facets = self.layout.surface(self.lo, self.hi, self.region, n)
@@ -73,6 +87,8 @@ class Partition:
 
     def __init__(self, layout: Layout, periodic: Sequence[int]) -> None:
         self.layout, self.periodic = layout, periodic
+        d = layout.domain.dimension
+        self.corners = np.array([vertex.point for vertex in layout.vertices]).reshape(-1, d)
         self.nodes: list[tuple[int, float, int]] = [(-1, 0.0, 0)]  # axis, cut, first child
         self.leaves = {0: self._cells(*layout.domain.bounds)}
         self.levels = dict.fromkeys(self.leaves[0], 0)
@@ -126,9 +142,19 @@ class Partition:
 
     def facets(self, contact: Contact, n: int) -> tuple[Facet, Facet] | None:
         """The shared surface as each of the two cells sees it, with the normal out of the first."""
+        if (facets := self._facets(contact, n)) is None:
+            return None
+        more = max(cell.wanted(facet, n) for cell, facet in zip(contact, facets, strict=False))
+        return facets if more == 1 else self._facets(contact, round(n * more))
+
+    def _facets(self, contact: Contact, n: int) -> tuple[Facet, Facet] | None:
         a, b, wrap = contact
         if wrap is None:
-            facet = self.layout.contact(a.lo, a.hi, a.region, b.lo, b.hi, b.region, n)
+            parts = [
+                self.layout.contact(lo, hi, a.region, b.lo, b.hi, b.region, math.ceil(n * share))
+                for lo, hi, share in self._between_corners(a, b)
+            ]
+            facet = joined(found) if (found := [part for part in parts if part]) else None
         else:
             lo, hi = np.maximum(a.lo, b.lo), np.minimum(a.hi, b.hi)
             lo[wrap], hi[wrap] = a.lo[wrap], a.hi[wrap]
@@ -145,6 +171,26 @@ class Partition:
             keep &= self.layout.region(image) == b.region
         shared = Facet(facet.x[keep], facet.w[keep], facet.normal[keep], None, b.region)
         return (shared, dataclasses.replace(shared, x=image[keep])) if keep.any() else None
+
+    def _between_corners(self, a: Cell, b: Cell) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
+        """a's box, cut where corners lie on or near its face with b, and each part's share of n.
+
+        Gauss points crowd towards the ends of each part, where the corner's modes need them.
+        """
+        lo, hi = np.maximum(a.lo, b.lo), np.minimum(a.hi, b.hi)
+        if len(lo) != 2 or (hi > lo).all():
+            yield a.lo, a.hi, 1.0
+            return
+        axis = int((hi - lo).argmax())
+        length, along = hi[axis] - lo[axis], self.corners[:, axis]
+        margin = np.minimum(along - lo[axis], hi[axis] - along)
+        near = abs(self.corners[:, 1 - axis] - lo[1 - axis]) < 0.15 * margin
+        cuts = np.unique(along[near & (margin > 0.01 * length)])
+        cuts = cuts[np.diff(cuts, prepend=-np.inf) > 0.01 * length]
+        for start, stop in itertools.pairwise([lo[axis], *cuts, hi[axis]]):
+            below, above = a.lo.copy(), a.hi.copy()
+            below[axis], above[axis] = start, stop
+            yield below, above, max(((stop - start) / length) ** 0.5, 0.5)
 
     def mosaic(self, patches: Sequence[Patch]) -> Mosaic:
         """This partition as plain data, with a patch for each of `cells`."""

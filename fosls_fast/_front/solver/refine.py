@@ -18,6 +18,8 @@ from .partition import Cell, Partition
 from .stage import Stage
 from .system import DEGREES
 
+SMOOTH = 0.35  # the most that a level may leave of the last one's residual, to be worth another
+CHEAP = 4  # the level up to which patches grow freely
 SMALLEST = 1e-9  # of a cell's coordinates: below this, rounding moves its points too much
 
 
@@ -25,7 +27,7 @@ def first_partition(problem: Problem, tol: float) -> Partition:
     """Boxes with at most a few corners and one hole each, at a level that suits `tol`."""
     layout, d = problem.layout, problem.dimension
     partition = Partition(layout, problem.periodic)
-    corners = np.array([vertex.point for vertex in layout.vertices]).reshape(-1, d)
+    corners = partition.corners
     centres = np.array([centre for centre, _ in layout.spheres]).reshape(-1, d)
     radii = np.array([radius for _, radius in layout.spheres])
     smallest = 1e-6 * np.ptp(problem.domain.bounds, axis=0)
@@ -68,19 +70,22 @@ def refine(stage: Stage, attention: Tensor, reduction: float, power: float) -> b
     left = share.flip(0).cumsum(0).flip(0)
     marked = order[left > left[0] * min(max(0.3 * reduction**2, 0.003), 0.1)].tolist()
     partition, cells, split = stage.partition, stage.attempt.solution.system.cells, {}
-    top = len(DEGREES[stage.problem.dimension - 1]) - 1 - (len(cells) > 4)
+    d = stage.problem.dimension
     for i in marked:
-        # A residual that falls fast with the level belongs to a smooth solution.
-        if residual[i] < SMOOTH**2 * twin[i] and partition.levels[cells[i]] < top:
+        # A residual that falls fast with the level belongs to a smooth solution. A patch costs
+        # the cube of its size, so a large one grows only if that will soon be enough.
+        ratio, level = (residual[i] / twin[i]).sqrt().item(), partition.levels[cells[i]]
+        soon = level < CHEAP or ratio ** (2.5 if level == CHEAP else 1.3) < reduction
+        if ratio < SMOOTH and (soon or d == 1) and level < len(DEGREES[d - 1]) - 1:
             partition.levels[cells[i]] += 1
-        else:
-            # The gap shows where the error lies, u's own bending which axis gave rise to it.
-            roughness = (check.roughness[i] @ attention).prod(0).sqrt()
-            split[cells[i]] = np.flatnonzero((roughness >= 0.25 * roughness.max()).numpy())
+            continue
+        # The gap shows where the error lies, u's own bending which axis gave rise to it.
+        roughness = (check.roughness[i] @ attention).prod(0).sqrt().numpy()
+        axes = np.flatnonzero(roughness >= (0.01 if ratio < SMOOTH else 0.25) * roughness.max())
+        split[cells[i]] = axes
+        if ratio >= SMOOTH or level > CHEAP:
+            partition.levels[cells[i]] = max(level - 1, min(level, CHEAP - 1))
     return divide(stage, split) or len(split) < len(marked)
-
-
-SMOOTH = 0.35
 
 
 def divide(stage: Stage, axes: dict[Cell, Iterable[int]]) -> bool:
@@ -102,10 +107,6 @@ def divide(stage: Stage, axes: dict[Cell, Iterable[int]]) -> bool:
             cut = min(cuts, key=lambda c: abs(c - (lo + hi) / 2))
             nodes = [child for node in nodes for child in partition.split(node, axis, cut)]
             changed = True
-        if nodes != [node]:
-            for cell in (cell for node in nodes for cell in partition.leaves[node]):
-                level = partition.levels[cell]
-                partition.levels[cell] = min(level, max(level - 1, (2, 3, 2)[d - 1]))
     return changed
 
 

@@ -33,7 +33,7 @@ class Corner(NamedTuple):
     region: int
     conductivity: np.ndarray
     gap: tuple[float, float]
-    terms: list[tuple[float, int]]
+    terms: list[tuple[complex, int]]
 
 
 class Source(NamedTuple):
@@ -42,7 +42,7 @@ class Source(NamedTuple):
     centre: np.ndarray
     g: np.ndarray
     conductivity: np.ndarray
-    terms: list[tuple[float, int, int]]
+    terms: list[tuple[complex, int, int]]
 
 
 class Singularities:
@@ -74,7 +74,7 @@ class Singularities:
             return tuple(self._poles(cell, *hole, degree) for hole in holes)
         sources = [*self._near_corners(cell, degree)]
         sources += [source for hole in holes for source in self._multipoles(cell, *hole, degree)]
-        terms = [(i, *term) for i, source in enumerate(sources) for term in source.terms]
+        terms = [(i, a.real, a.imag, *rest) for i, s in enumerate(sources) for a, *rest in s.terms]
         if not terms:
             return ()
         centres, g, conductivity = (np.array([source[k] for source in sources]) for k in range(3))
@@ -92,7 +92,7 @@ class Singularities:
             if (cut := self._free_ray(cell, corner)) is not None:
                 turned = -g * abs(g @ cut) / (g @ cut) / abs(z[:, k]).max()
                 highest = 1.1 + degree / 4 if distance[k] < 0.15 else 2.1
-                terms = [(*t, i) for t in corner.terms if t[0] < highest for i in (0, 1)]
+                terms = [(*t, i) for t in corner.terms if t[0].real < highest for i in (0, 1)]
                 yield Source(corner.point, turned, corner.conductivity, terms)
 
     def _free_ray(self, cell: Cell, corner: Corner) -> np.ndarray | None:

@@ -151,7 +151,7 @@ class System:
         cell, degree = collocator.cell, collocator.degree
         n, rim = points_for(degree, len(cell.centre)), _rim_points(patch, degree)
         inside = self.resources.cached((cell, n, "volume"), cell.quadrature, n)
-        walls = self.resources.cached((cell, rim, "surface"), cell.surface, rim)
+        walls = self.resources.cached((cell, rim, "walls"), cell.walls, rim)
         return [collocator.interior(*inside), *collocator.walls(walls)]
 
 

@@ -69,7 +69,8 @@ def _share(stage: Stage, attention: Tensor, flux_size: float) -> Share:
     residual = math.sqrt(by_cell.sum())
     # Errors fall from twin to solution at least as the residual does, by this ratio; so the
     # solution's error is that part of the gap between them, summed as a geometric series.
-    ratio = min(residual / (math.sqrt(check.twin_residual.sum(0) @ attention) + TINY), 0.9)
+    before = check.twin_residual @ attention @ check.fineness
+    ratio = min(math.sqrt(by_cell @ check.fineness / (before + TINY)), 0.75)
     factor = max(SAFETY * ratio / (1 - ratio), 0.01)
     gap = math.sqrt(check.gap @ attention)
     # Twins agree on what the rows cannot see, so the residual and its gain set a floor.

@@ -143,9 +143,13 @@ class Layout:
         assert isinstance(self._parts, Plane)
         return self._parts.island(*_box(lo, hi), region, x)
 
-    def quadrature(self, lo: ArrayLike, hi: ArrayLike, region: int, n: int) -> Rule:
-        """Points [N, d] inside a cell and positive weights [N]; fit for collocation too."""
+    def quadrature(
+        self, lo: ArrayLike, hi: ArrayLike, region: int, n: int, island: int | None = None
+    ) -> Rule:
+        """Points [N, d] inside a cell, or one island of it, and weights; fit for collocation."""
         box = _box(lo, hi)
+        if island is not None and isinstance(self._parts, Plane):
+            return self._parts.island_rule(*box, region, island, n)
         if (filling := self._parts.filling(*box)) is None:
             return self._parts.quadrature(*box, region, n)
         return tensor_rule(*box, n) if filling == region else join([], self.domain.dimension)

@@ -66,6 +66,11 @@ class Plane(Partition):
         nearest = islands.nearest(self._trapezoids(lo, hi)[region], x)
         return np.array(self.islands(lo, hi, region))[nearest]
 
+    def island_rule(self, lo: Array, hi: Array, region: int, island: int, n: int) -> Rule:
+        """A rule on one connected part of a cell, as if it were the whole."""
+        pairs = zip(self._trapezoids(lo, hi)[region], self.islands(lo, hi, region), strict=True)
+        return trapezoids.integrate([shape for shape, k in pairs if k == island], n)
+
     def quadrature(self, lo: Array, hi: Array, region: int, n: int) -> Rule:
         return trapezoids.integrate(self._trapezoids(lo, hi).get(region, []), n)
 

@@ -91,7 +91,7 @@ POWERS = Record(
         "centres": Array("V", 2),
         "g": Array("V", 2, 2),
         "conductivity": Array("V", 2, 2),
-        "terms": Array("m", 4),
+        "terms": Array("m", 5),
     },
     _check_powers,
 )
