@@ -20,28 +20,32 @@ class Inputs:
     coefficients: list | None = None
 
 
-def _curvature_terms(inputs, z):
-    for t, (k, a, b) in enumerate(inputs.products):
-        product = z[a] * z[b]
-        yield k, product if inputs.coefficients is None else inputs.coefficients[t] * product
+def forward_mode(xp, parameters, inputs, layout):
+    """Hand-written forward mode in `xp`. Which layout is fastest depends on compiler and shape.
 
-
-def forward_mode(xp, parameters, inputs, stacked):
-    """Hand-written forward mode in `xp`, with one product for all streams if `stacked`."""
-    h = inputs.streams
+    "rows": a matrix [N, units] for each stream; "columns": its transpose; "stacked": one product
+    for all streams.
+    """
+    turn = (lambda array: array.T) if layout == "columns" else (lambda array: array)
+    h = [turn(stream) for stream in inputs.streams]
     for i, (weight, bias) in enumerate(zip(parameters[::2], parameters[1::2], strict=True)):
-        if stacked and i > 0:
+        if layout == "columns":
+            z, bias = [weight @ stream for stream in h], bias[:, None]
+        elif layout == "stacked" and i > 0:
             together = xp.stack(h) @ weight.T
             z = [together[s] for s in range(len(h))]
         else:
             z = [stream @ weight.T for stream in h]
         z[0] = z[0] + bias
         if 2 * i + 2 == len(parameters):
-            return lambda s, o, z=z: z[s][:, o]
+            return lambda s, o, z=z: z[s][o] if layout == "columns" else z[s][:, o]
         value = xp.tanh(z[0])
         slope = 1 - value * value
-        for k, term in list(_curvature_terms(inputs, z)):
-            z[k] = z[k] - 2 * value * term
+        for t, (k, a, b) in enumerate(inputs.products):
+            product = z[a] * z[b]
+            if inputs.coefficients is not None:
+                product = turn(inputs.coefficients[t]) * product
+            z[k] = z[k] - 2 * value * product
         h = [value, *[slope * stream for stream in z[1:]]]
 
 
@@ -84,19 +88,18 @@ def nested(net, task, data):
     return torch_step(net, lambda: task(lambda inputs: nested_mode(net, inputs), data))
 
 
-def compiled(net, task, data, stacked=False):
+def compiled(net, task, data, layout):
     parameters = list(net.parameters())
     torch.compiler.reset()
 
     @torch.compile(fullgraph=True, dynamic=False)
     def loss():
-        return task(lambda inputs: forward_mode(torch, parameters, inputs, stacked), data)
+        return task(lambda inputs: forward_mode(torch, parameters, inputs, layout), data)
 
     return torch_step(net, loss)
 
 
-def jitted(net, task, data):
-    """XLA is faster with one product for each stream."""
+def jitted(net, task, data, layout):
     import jax
 
     jax.config.update("jax_enable_x64", True)
@@ -107,9 +110,14 @@ def jitted(net, task, data):
     @jax.jit
     @jax.value_and_grad
     def loss(parameters, arrays):
-        return task(lambda inputs: forward_mode(jax.numpy, parameters, inputs, False), arrays)
+        return task(lambda inputs: forward_mode(jax.numpy, parameters, inputs, layout), arrays)
 
     return lambda: jax.block_until_ready(loss(parameters, arrays))
 
 
-COMPILED = {"jax": jitted, "compile": compiled, "compile-stacked": partial(compiled, stacked=True)}
+COMPILED = {
+    "jax-rows": partial(jitted, layout="rows"),
+    "jax-columns": partial(jitted, layout="columns"),
+    "compile-rows": partial(compiled, layout="rows"),
+    "compile-stacked": partial(compiled, layout="stacked"),
+}

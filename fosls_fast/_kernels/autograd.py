@@ -4,7 +4,6 @@ The kernels give first derivatives. A backward pass that is itself to be differe
 (`create_graph=True`) goes through the twins instead, so derivatives of every order are right.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,10 +27,12 @@ def flatten(batches: Sequence[Batch]) -> tuple[list[Tensor | None], list[int]]:
 
 def _spread(flat: Tensor, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
     """Views of a flat gradient in the shapes of the wanted `tensors`; None for the others."""
-    shapes = [tensor.shape for tensor, want in zip(tensors, wanted, strict=True) if want]
-    pieces = flat.split_with_sizes([math.prod(shape) for shape in shapes])
-    views = iter([p if len(s) == 1 else p.view(*s) for p, s in zip(pieces, shapes, strict=True)])
-    return [next(views) if want else None for want in wanted]
+    sizes = [tensor.numel() for tensor, want in zip(tensors, wanted, strict=True) if want]
+    pieces = iter(flat.unsafe_split_with_sizes(sizes))  # cheaper than views that autograd tracks
+    return [
+        None if not want else next(pieces) if tensor.ndim == 1 else next(pieces).view_as(tensor)
+        for tensor, want in zip(tensors, wanted, strict=True)
+    ]
 
 
 def _through_twin(
@@ -48,6 +49,11 @@ def _through_twin(
         torch.autograd.grad(out, chosen, cotangent, create_graph=recording, allow_unused=True)
     )
     return [next(gradients) if want else None for want in wanted]
+
+
+def _is_batched(tensor: Tensor) -> bool:
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
 
 
 def take_apart(out: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -83,7 +89,8 @@ class Push(torch.autograd.Function):
         coefficients, streams, *tensors = saved
         needed = ctx.needs_input_grad[3:]
         sideways, inward, *wanted = needed
-        if sideways or torch.is_grad_enabled():  # `pull` has no gradient in the coefficients
+        # `pull` has no gradient in the coefficients, and takes one cotangent at a time.
+        if sideways or torch.is_grad_enabled() or _is_batched(cotangent):
 
             def twin(coefficients: Tensor | None, streams: Tensor, *tensors: Tensor) -> Tensor:
                 products = tuple(zip(plan[2::3], plan[3::3], plan[4::3], strict=True))
@@ -111,11 +118,19 @@ ops.library.impl("push", _push_with_autograd, "Autograd")
 
 
 class Squares(torch.autograd.Function):
+    """The op `squares`, whose forward pass has computed the gradient already."""
+
     @staticmethod
-    def forward(ctx: Any, layers: Layers, batches: Sequence[Batch], *tensors: Tensor) -> Tensor:
-        wanted = [tensor.requires_grad for tensor in layers.tensors]
-        loss, gradient = ops.call("squares", tensors, layers.codes, wanted, *flatten(batches))
-        ctx.codes, ctx.batches, ctx.wanted = layers.codes, batches, wanted
+    def forward(
+        ctx: Any,
+        codes: list[int],
+        batches: Sequence[Batch],
+        flattened: tuple[list[Tensor | None], list[int]],
+        *tensors: Tensor,
+    ) -> Tensor:
+        ctx.codes, ctx.batches = codes, batches
+        ctx.wanted = wanted = list(ctx.needs_input_grad[3:])
+        loss, gradient = ops.call("squares", tensors, codes, wanted, *flattened)
         ctx.save_for_backward(gradient, *tensors)
         return loss
 
@@ -127,5 +142,12 @@ class Squares(torch.autograd.Function):
             def twin(*tensors: Tensor) -> Tensor:
                 return reference.squares(Layers.from_ops(tensors, ctx.codes), ctx.batches)
 
-            return None, None, *_through_twin(twin, tensors, ctx.wanted, cotangent)
-        return None, None, *_spread(gradient * cotangent, tensors, ctx.wanted)
+            return None, None, None, *_through_twin(twin, tensors, ctx.wanted, cotangent)
+        return None, None, None, *_spread(gradient * cotangent, tensors, ctx.wanted)
+
+
+def apply(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """`function.apply`, less its Python wrapper for `torch.func`, which never gets this far."""
+    if torch.compiler.is_compiling():
+        return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]

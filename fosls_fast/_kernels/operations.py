@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import cuda, ops, reference
-from .autograd import Push, Squares, flatten, take_apart
+from .autograd import Push, Squares, apply, flatten, take_apart
 from .backend import is_fused
 from .batch import Batch, Seeds
 from .network import Layers, activation_code
@@ -65,7 +65,7 @@ def push_apart(layers: Layers, seeds: Seeds, backend: str) -> tuple[Tensor, Tens
     if torch.compiler.is_compiling() or not _is_fused(backend, layers, seeds):
         return take_apart(push(layers, seeds, backend), seeds.first)
     inputs = seeds.coefficients, seeds.streams, *layers.tensors
-    return Push.apply(True, layers.codes, seeds.plan, *inputs)
+    return apply(Push, True, layers.codes, seeds.plan, *inputs)
 
 
 def features(
@@ -90,7 +90,7 @@ def squares(layers: Layers, batches: Sequence[Batch], backend: str = "auto") -> 
         parts = [b.rows(push(layers, b.seeds, backend)).square().sum() for b in batches]
         return torch.stack(parts).sum()
     if _is_traced(*layers.tensors):
-        return Squares.apply(layers, tuple(batches), *layers.tensors)
+        return apply(Squares, layers.codes, tuple(batches), (rows, plan), *layers.tensors)
     return ops.squares(layers.tensors, layers.codes, [False] * len(layers.tensors), rows, plan)[0]
 
 

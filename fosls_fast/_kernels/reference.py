@@ -82,8 +82,8 @@ def squares(layers: Layers, batches: Sequence[Batch]) -> Tensor:
 @torch.no_grad()
 def jacobian(layers: Layers, batch: Batch, wanted: Sequence[bool]) -> tuple[Tensor, Tensor]:
     """Rows [N, R] and their derivatives [N, R, P] in the `wanted` ones of `layers.tensors`."""
-    with torch.enable_grad():
-        streams = batch.seeds.streams.detach().requires_grad_()
+    with torch.inference_mode(False), torch.enable_grad():
+        streams = batch.seeds.streams.detach().clone().requires_grad_()
         entering, leaving = _sweep(layers, batch.seeds, streams)
     r = batch.rows(leaving[-1])
     sizes = [t.numel() for t, want in zip(layers.tensors, wanted, strict=True) if want]

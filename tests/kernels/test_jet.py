@@ -66,6 +66,12 @@ def test_derivatives_of_any_order_are_right():
     assert_agree(gradient(actual.sum(), trained(net)), gradient(exact.sum(), trained(net)))
 
 
+def test_a_batch_of_cotangents():
+    net, x = own_net(), points()
+    actual = torch.autograd.functional.jacobian(lambda x: ff.jet(net, x).value, x, vectorize=True)
+    assert_agree(actual, torch.autograd.functional.jacobian(net, x))
+
+
 def test_hessian_of_squares_with_tied_weights():
     case = shaped_case([2, 6, 6, 6, 1], 9).to(torch.float64)
     case.net[4].weight = case.net[2].weight
