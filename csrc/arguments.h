@@ -59,14 +59,32 @@ inline TensorView view(py::handle tensor, const char* name) {
   return out;
 }
 
+inline bool is_contiguous(const TensorView& t) {
+  std::uint64_t stride = 1;
+  for (int i = t.rank - 1; i >= 0 && t.strides; stride *= t.shape[i--]) {
+    if (t.shape[i] != 1 && std::uint64_t(t.strides[i]) != stride) return false;
+  }
+  return true;
+}
+
 // Reads the arguments of one call, and holds what the resulting structs point to.
 template <class T>
 class Arguments {
  public:
   Arguments(std::int32_t device_type, std::int32_t device_index)
-      : device_type_(device_type), device_index_(device_index) {}
+      : device_type_(device_type), device_index_(device_index) {
+    held_.reserve(32);
+    layers_.reserve(8);
+  }
 
-  // The data of a contiguous tensor of this `shape`; `sizes` receives the actual one.
+  // The data of a tensor of this `shape`, copied if it is strided; `sizes` receives its shape.
+  const T* input(py::handle tensor, const char* name, std::initializer_list<Index> shape,
+                 Index* sizes = nullptr) {
+    if (is_contiguous(view(tensor, name))) return array(tensor, name, shape, sizes);
+    return array(tensor.attr("contiguous")(), name, shape, sizes);
+  }
+
+  // The same without a copy, as an output needs.
   T* array(py::handle tensor, const char* name, std::initializer_list<Index> shape,
            Index* sizes = nullptr) {
     const TensorView t = view(tensor, name);
@@ -86,30 +104,28 @@ class Arguments {
       empty |= t.shape[i] == 0;
     }
     if (empty) return nullptr;
-    Index stride = 1;
-    for (int i = t.rank - 1; i >= 0; stride *= t.shape[i--]) {
-      require(t.shape[i] == 1 || !t.strides || t.strides[i] == stride, name, "be contiguous");
-    }
+    require(is_contiguous(t), name, "be contiguous");
     require(t.data != nullptr, name, "have memory behind it");
     return reinterpret_cast<T*>(static_cast<char*>(t.data) + t.byte_offset);
   }
 
   // `tensors` holds each weight, followed by its bias if it has one; `wanted` has a flag for each.
-  Network<T> network(const py::list& tensors, const std::vector<int>& activations,
+  Network<T> network(const py::sequence& tensors, const std::vector<int>& activations,
                      const std::vector<bool>& wanted, bool may_end_activated = false) {
     require(wanted.size() == tensors.size(), "wanted", "have a flag for each parameter");
     Index parameters = 0;
     for (std::size_t i = 0; i < wanted.size(); ++i) {
+      const py::object tensor = tensors[i];
       const auto place = [&](Index size) { return wanted[i] ? (parameters += size) - size : -1; };
-      if (!layers_.empty() && !layers_.back().bias && view(tensors[i], "bias").rank == 1) {
+      if (!layers_.empty() && !layers_.back().bias && view(tensor, "bias").rank == 1) {
         Layer<T>& layer = layers_.back();
-        layer.bias = array(tensors[i], "bias", {layer.outputs});
+        layer.bias = input(tensor, "bias", {layer.outputs});
         layer.bias_at = place(layer.outputs);
         continue;
       }
       Index n[2];
       const T* weight =
-          array(tensors[i], "weight", {kAny, layers_.empty() ? kAny : layers_.back().outputs}, n);
+          input(tensor, "weight", {kAny, layers_.empty() ? kAny : layers_.back().outputs}, n);
       require(weight && n[0] <= kLargestSize, "weight", "have sizes from 1 to 2^20");
       layers_.push_back(
           {weight, nullptr, int(n[1]), int(n[0]), Activation::none, place(n[0] * n[1]), -1});
@@ -131,7 +147,7 @@ class Arguments {
   // Call after `network`. Each call consumes one plan: first, terms, then k, a, b for each term.
   Seeds<T> seeds(py::handle streams, py::handle coefficients, const std::vector<int>& plans) {
     Index n[3];
-    const T* data = array(streams, "streams", {kAny, kAny, layers_.front().inputs}, n);
+    const T* data = input(streams, "streams", {kAny, kAny, layers_.front().inputs}, n);
     require(plans.size() - read_ >= 2, "plan", "begin with first and the number of products");
     const int count = int(n[1]), first = plans[read_], terms = plans[read_ + 1];
     read_ += 2;
@@ -146,17 +162,17 @@ class Arguments {
       products.push_back({k, a, b});
     }
     const T* c =
-        coefficients.is_none() ? nullptr : array(coefficients, "coefficients", {n[0], terms});
+        coefficients.is_none() ? nullptr : input(coefficients, "coefficients", {n[0], terms});
     return {data, c, products.data(), n[0], count, first, terms};
   }
 
   // From four items of `tensors`: streams, coefficients, a and b.
-  Batch<T> batch(const py::list& tensors, std::size_t at, const std::vector<int>& plans) {
+  Batch<T> batch(const py::sequence& tensors, std::size_t at, const std::vector<int>& plans) {
     require(at + 4 <= tensors.size(), "batches", "hold streams, coefficients, a and b for each");
     const Seeds<T> s = seeds(tensors[at], tensors[at + 1], plans);
     Index n[4];
-    const T* a = array(tensors[at + 2], "a", {s.points, kAny, s.count, outputs()}, n);
-    return {s, a, array(tensors[at + 3], "b", {s.points, n[1]}), int(n[1])};
+    const T* a = input(tensors[at + 2], "a", {s.points, kAny, s.count, outputs()}, n);
+    return {s, a, input(tensors[at + 3], "b", {s.points, n[1]}), int(n[1])};
   }
 
  private:

@@ -101,7 +101,7 @@ void call(const Target& target, py::handle like, Body&& body) {
   }
 }
 
-void push(const Target& target, const py::list& parameters, const Codes& activations,
+void push(const Target& target, const py::sequence& parameters, const Codes& activations,
           py::handle streams, py::handle coefficients, const Codes& plan, py::handle out) {
   call(target, out, [&](auto in, auto& kernels, auto launch) {
     const auto net = in.network(parameters, activations, Flags(parameters.size()), true);
@@ -111,14 +111,14 @@ void push(const Target& target, const py::list& parameters, const Codes& activat
   });
 }
 
-void pull(const Target& target, const py::list& parameters, const Codes& activations,
+void pull(const Target& target, const py::sequence& parameters, const Codes& activations,
           const Flags& wanted, py::handle streams, py::handle coefficients, const Codes& plan,
           py::handle cotangent, py::handle gradient, py::handle streams_gradient) {
   call(target, gradient, [&](auto in, auto& kernels, auto launch) {
     const auto net = in.network(parameters, activations, wanted);
     const auto seeds = in.seeds(streams, coefficients, plan);
     launch(kernels.pull, net, seeds,
-           in.array(cotangent, "cotangent", {seeds.points, seeds.count, in.outputs()}),
+           in.input(cotangent, "cotangent", {seeds.points, seeds.count, in.outputs()}),
            in.array(gradient, "gradient", {net.parameters}),
            streams_gradient.is_none()
                ? nullptr
@@ -127,8 +127,8 @@ void pull(const Target& target, const py::list& parameters, const Codes& activat
   });
 }
 
-void squares(const Target& target, const py::list& parameters, const Codes& activations,
-             const Flags& wanted, const py::list& tensors, const Codes& plans, py::handle loss,
+void squares(const Target& target, const py::sequence& parameters, const Codes& activations,
+             const Flags& wanted, const py::sequence& tensors, const Codes& plans, py::handle loss,
              py::handle gradient) {
   call(target, loss, [&](auto in, auto& kernels, auto launch) {
     const auto net = in.network(parameters, activations, wanted);
@@ -141,8 +141,8 @@ void squares(const Target& target, const py::list& parameters, const Codes& acti
   });
 }
 
-void jacobian(const Target& target, const py::list& parameters, const Codes& activations,
-              const Flags& wanted, const py::list& tensors, const Codes& plan, py::handle r,
+void jacobian(const Target& target, const py::sequence& parameters, const Codes& activations,
+              const Flags& wanted, const py::sequence& tensors, const Codes& plan, py::handle r,
               py::handle matrix) {
   call(target, r, [&](auto in, auto& kernels, auto launch) {
     const auto net = in.network(parameters, activations, wanted);
@@ -156,7 +156,7 @@ void jacobian(const Target& target, const py::list& parameters, const Codes& act
 void gram(const Target& target, py::handle matrix, py::handle out) {
   call(target, out, [&](auto in, auto& kernels, auto launch) {
     Index n[2];
-    const auto* data = in.array(matrix, "matrix", {kAny, kAny}, n);
+    const auto* data = in.input(matrix, "matrix", {kAny, kAny}, n);
     launch(kernels.gram, data, n[0], n[1], in.array(out, "out", {n[1], n[1]}));
   });
 }

@@ -50,10 +50,6 @@ def call(name: str, *arguments: Any) -> Any:
     return _KERNELS[name](*arguments)
 
 
-def _dense(tensors: Optionals) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
-
-
 def _count(parameters: Tensors, wanted: Flags) -> int:
     return sum([p.numel() for p, want in zip(parameters, wanted, strict=True) if want])
 
@@ -71,8 +67,7 @@ def _push(
 ) -> Tensor:
     """The output jet. `features` has an activation for its last layer too."""
     out = _new_push(parameters, activations, streams)
-    seeds = _dense([streams, coefficients])
-    native.push(target(out), _dense(parameters), activations, *seeds, plan, out)
+    native.push(target(out), parameters, activations, streams, coefficients, plan, out)
     return out
 
 
@@ -105,10 +100,9 @@ def pull(
 ) -> tuple[Tensor, Tensor]:
     """The backward of `push`: the flat parameter gradient and, if `inward`, the streams'."""
     gradient, pulled = _new_pull(parameters, activations, wanted, inward, streams)
-    network = _dense(parameters), activations, wanted
-    seeds = *_dense([streams, coefficients]), plan
+    inputs = parameters, activations, wanted, streams, coefficients, plan, cotangent
     outputs = gradient, pulled if inward else None
-    native.pull(target(gradient), *network, *seeds, cotangent.contiguous(), *outputs)
+    native.pull(target(gradient), *inputs, *outputs)
     return gradient, pulled
 
 
@@ -127,8 +121,7 @@ def squares(
 ) -> tuple[Tensor, Tensor]:
     """Σ r² and its flat gradient."""
     loss, gradient = _new_squares(parameters, activations, wanted)
-    network = _dense(parameters), activations, wanted
-    native.squares(target(loss), *network, _dense(batches), plan, loss, gradient)
+    native.squares(target(loss), parameters, activations, wanted, batches, plan, loss, gradient)
     return loss, gradient
 
 
@@ -145,8 +138,7 @@ def jacobian(
 ) -> tuple[Tensor, Tensor]:
     """The rows [N, R] of one batch and their Jacobian [N, R, P]."""
     r, matrix = _new_jacobian(parameters, activations, wanted, batches)
-    network = _dense(parameters), activations, wanted
-    native.jacobian(target(r), *network, _dense(batches), plan, r, matrix)
+    native.jacobian(target(r), parameters, activations, wanted, batches, plan, r, matrix)
     return r, matrix
 
 
@@ -154,6 +146,6 @@ def jacobian(
 def gram(matrix: Tensor, out: Tensor) -> None:
     """Add JᵀJ to the lower triangle of `out`."""
     dense = out.contiguous()
-    native.gram(target(out), matrix.contiguous(), dense)
+    native.gram(target(out), matrix, dense)
     if dense is not out:
         out.copy_(dense)

@@ -120,7 +120,7 @@ def spoiled(value):
         yield from (value.double(), value.int(), value.half(), value[None], "text", hollow)
         yield from (value.to("meta"), value.to_sparse(), value.numpy())
         if value.ndim:
-            yield from (value[..., 1:].contiguous(), value.new_zeros(1).expand_as(value))
+            yield from (value[..., 1:].contiguous(), value[..., 1:])
     elif isinstance(value, list):
         yield from (value[1:], None)
         for i, item in enumerate(value):
@@ -137,6 +137,12 @@ def test_the_extension_refuses_every_spoiled_argument(name):
         for other in spoiled(argument):
             with pytest.raises((ValueError, TypeError, RuntimeError, BufferError)):
                 function(target, *arguments[:i], other, *arguments[i + 1 :])
+
+
+def test_the_extension_refuses_a_strided_output():
+    *inputs, out = valid_calls()["push"][1]
+    with pytest.raises(ValueError, match="out must be contiguous"):
+        backend.native.push(backend.target(out), *inputs, torch.zeros(1).expand_as(out))
 
 
 def test_the_extension_checks_its_target():

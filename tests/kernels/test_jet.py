@@ -1,6 +1,7 @@
 """`ff.jet` and `squares` as citizens of torch."""
 
 import copy
+import sys
 
 import numpy as np
 import pytest
@@ -137,7 +138,8 @@ def test_compiles_to_one_graph(compiler):
         assert_agree(gradient(compiled(x), inputs), gradient(step(x), inputs))
 
 
-def test_distributed_data_parallel_sees_the_gradients(tmp_path):
+def test_distributed_data_parallel_sees_the_gradients(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     step, x, expected = step_and_gradient()
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
