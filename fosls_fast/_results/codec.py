@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._problems.geometry import Domain, Layout
+from .._problems.geometry import Layout
+from . import layouts
 
 POOLS = {"reals": np.dtype("<f8"), "integers": np.dtype("<i8")}
 Sizes = dict[str, int]  # the sizes that a record's arrays go by; "d" is the dimension of space
@@ -49,10 +50,7 @@ class Reader:
     """Hands out the numbers of one file in turn."""
 
     def __init__(self, pools: dict[str, np.ndarray], layout: dict[str, Any]) -> None:
-        self.left = dict(pools)
-        parts = [layout["domain"], *layout["regions"]]
-        domain, *regions = map(Domain.from_description, parts)
-        self.layout = Layout(domain, regions)
+        self.left, self.layout = dict(pools), layouts.rebuild(layout)
 
     def take(self, pool: str, count: int) -> np.ndarray:
         require(count <= len(self.left[pool]), f"an array needs more {pool} than the file holds")
@@ -115,8 +113,10 @@ class Array(Kind):
     and `...` for any one size. It is read as a tensor unless `numpy` is set.
     """
 
-    def __init__(self, *shape: Any, pool: str = "reals", numpy: bool = False) -> None:
-        self.shape, self.pool, self.numpy = shape, pool, numpy
+    def __init__(
+        self, *shape: Any, pool: str = "reals", numpy: bool = False, finite: bool = True
+    ) -> None:
+        self.shape, self.pool, self.numpy, self.finite = shape, pool, numpy, finite
 
     def write(self, value: Any, writer: Writer) -> Any:
         array = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
@@ -135,6 +135,7 @@ class Array(Kind):
         if not regular:
             raise ValueError(f"cannot have shape {reprlib.repr(data)}")
         array = reader.take(self.pool, math.prod(data)).reshape(data).copy()  # aligned afresh
+        require(not self.finite or np.isfinite(array).all(), "is not finite")
         return array if self.numpy else torch.from_numpy(array)
 
 
@@ -241,9 +242,7 @@ class _Layout(Kind):
     """The layout, which all the records of a file share: it stands once, beside them."""
 
     def write(self, value: Layout, writer: Writer) -> None:
-        if writer.layout is None:
-            regions = [region.describe() for region in value.regions]
-            writer.layout = {"domain": value.domain.describe(), "regions": regions}
+        writer.layout = writer.layout or layouts.describe(value)
 
     def read(self, data: Any, reader: Reader, sizes: Sizes) -> Layout:
         return reader.layout

@@ -109,7 +109,7 @@ def unpack(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
         metadata = file.metadata() or {}
         if metadata.get("format") != FORMAT:
             raise ValueError(f"{name} is a safetensors file, but fosls_fast did not save it")
-        if (version := metadata.get("version")) not in map(str, range(1, VERSION + 1)):
+        if (version := metadata.get("version")) not in [str(v + 1) for v in range(VERSION)]:
             raise ValueError(
                 f"{name} has format version {reprlib.repr(version)}, and this release reads "
                 f"versions up to {VERSION}; upgrade fosls_fast to read a newer file"

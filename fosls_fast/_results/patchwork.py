@@ -44,7 +44,7 @@ class Mosaic:
         while len(active := active[self.axes[node[active]] >= 0]):
             at = node[active]
             node[active] = self.children[at] + (x[active, self.axes[at]] >= self.cuts[at])
-        present = self.layout.present
+        present = np.unique(self.regions)
         region = self.layout.region(x) if len(present) > 1 else np.full(len(x), present[0])
         keys, wanted = self._keys(self.leaves, self.regions), self._keys(node, region)
         order = keys.argsort(kind="stable")
@@ -55,8 +55,8 @@ class Mosaic:
             cell[i] = np.where((self.regions == region[i]) | (region[i] < 0), gap, np.inf).argmin()
         _, first, counts = np.unique(keys, return_index=True, return_counts=True)
         for i in first[counts > 1]:
-            own = np.flatnonzero(keys[cell] == keys[i])
-            cell[own] = i + self.layout.island(*self.boxes[i], self.regions[i], x[own])
+            own, (lo, hi) = np.flatnonzero(keys[cell] == keys[i]), self.boxes[i]
+            cell[own] = i + self.layout.island(lo, hi, self.regions[i], x[own])
         return cell
 
     def _keys(self, leaves: np.ndarray, regions: np.ndarray) -> np.ndarray:

@@ -95,10 +95,11 @@ def _forked(**changes):
         ({"axes": [0, 0, -1], "children": [1, 1, 0]}, "no tree"),
         ({"children": [2**62, 0, 0]}, "no tree"),
         ({"axes": [2, -1, -1]}, "no axis"),
-        ({"cuts": [np.nan, 0, 0]}, "misses its box"),
+        ({"cuts": [np.nan, 0, 0]}, "not finite"),
+        ({"cuts": [7, 0, 0]}, "misses its box"),
         ({"cuts": [0.5, 0, 0]}, "not in its leaf"),
         ({"leaves": [0, 1, 2, 2]}, "no leaf"),
-        ({"regions": [0, 1, 0, 7]}, "regions"),
+        ({"regions": [0, 1, 0, 7]}, "no region"),
         ({"regions": [0, 0, 0, 1]}, "islands"),
     ],
 )
@@ -149,3 +150,13 @@ def test_a_huge_order_in_time(path):
     index["content"]["field"]["windows"][0]["slabs"]["order"] = 10**5
     path.write_bytes(files.pack(index, pools))
     refused(path, "order: cannot be 100000")
+
+
+@pytest.mark.parametrize("name, kind, d", [("inclusion", "Disk", 2), ("cavity", "Ball", 3)])
+def test_shapes_that_all_cross_each_other(path, name, kind, d):
+    index, pools = files.unpack(SAVED / f"v1-{name}.safetensors")
+    centres = (np.random.default_rng(0).random((2000, d)) / 2).tolist()
+    holes = [{"kind": kind, "center": c, "radius": 0.3, "parent": 0} for c in centres]
+    index["layout"]["domain"]["shapes"] += holes
+    path.write_bytes(files.pack(index, pools))
+    refused(path, "cross each other")

@@ -35,7 +35,7 @@ def test_a_map_of_u(ax):
 
 def test_a_map_of_the_flux(ax):
     saved("inclusion").plot("flux", ax=ax)
-    image, _, arrows = ax.collections
+    image, arrows = ax.collections
     flux = SAMPLES["inclusion"].exact(arrows.XY)[1]
     angles = np.angle((arrows.U + 1j * arrows.V) / (flux @ [1, 1j]))
     assert abs(angles).max() < 1e-2 and image.get_array().max() == pytest.approx(5 / 3, rel=1e-2)

@@ -72,10 +72,10 @@ def frame(ax: Axes, points: Array, shown: list[int], margin: float = 0.0) -> Non
 
 
 def add_lines(ax: Axes, lines: Any, **style: Any) -> Artist:
-    """Draw polylines [n, 2] as one artist."""
-    from matplotlib.collections import LineCollection
-
-    return ax.add_collection(LineCollection(lines, capstyle="round", **style), autolim=False)
+    """Draw polylines [n, 2] as one line with gaps, which is far quicker than one for each."""
+    gap = np.full((1, 2), np.nan)
+    x, y = np.concatenate([part for line in lines for part in (line, gap)]).T
+    return ax.plot(x, y, scalex=False, scaley=False, solid_capstyle="round", **style)[0]
 
 
 def caption(cut: Cut | None, t: float | None = None) -> str:

@@ -16,7 +16,8 @@ def draw_losses(losses: Sequence[float], ax: Axes | None, style: dict[str, Any])
     from matplotlib.ticker import MaxNLocator
 
     ax = axes_for(ax)
-    ax.plot(losses, **{"marker": "." if len(losses) < 30 else ""} | style)
+    style = {"marker": "." if len(losses) < 30 else "", **style}
+    ax.plot(losses, **style)
     ax.set(xlabel="iteration", ylabel="loss", yscale="log" if max(losses) > 0 else "linear")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if "label" in style:

@@ -58,7 +58,8 @@ class _Picture:
         profiles, ax = self._profiles(mesh, times)[:, order], axes_for(ax)
         for t, values in zip(times, profiles, strict=True):
             broken = (np.insert(array, gaps, np.nan) for array in (x, values))
-            ax.plot(*broken, **{"label": caption(None, t) or None} | self.style)
+            style: dict[str, Any] = {"label": caption(None, t) or None} | self.style
+            ax.plot(*broken, **style)
         ax.set(xlabel="x", ylabel=self.what)
         if self.what == "residual" and profiles.max() > 0:
             ax.set_yscale("log")
@@ -96,7 +97,7 @@ class _Picture:
         areas = np.linalg.det(points[mesh.cells[:, 1:]] - points[mesh.cells[:, :1]])
         style, extend = self._colouring(values, np.bincount(mesh.cells.ravel(), areas.repeat(3)))
         ax = axes_for(ax)
-        image = ax.tripcolor(*points.T, values, triangles=mesh.cells, **style)
+        image = ax.tripcolor(points[:, 0], points[:, 1], values, triangles=mesh.cells, **style)
         add_lines(ax, points[mesh.rim()], color="black", linewidth=0.7)
         frame(ax, points, shown)
         ax.set_title(caption(cut, t) or ax.get_title())
@@ -112,11 +113,12 @@ class _Picture:
             return probes.residuals(self.residuals, times)
         return np.stack([probes.values(t)[:, int(self.what == "flux")] for t in times])
 
-    def _colouring(self, values: Array, weights: Array) -> tuple[dict[str, Any], Any]:
+    def _colouring(self, values: Array, weights: Any) -> tuple[dict[str, Any], Any]:
         """The style of a map, and which ends of its colour bar leave values out."""
         from matplotlib.colors import LogNorm, Normalize
 
-        style = {"cmap": COLOURS[self.what], "shading": "gouraud", "rasterized": True} | self.style
+        style: dict[str, Any] = {"shading": "gouraud", "rasterized": True}
+        style |= {"cmap": COLOURS[self.what]} | self.style
         least, most = values.min(), values.max()
         lo, hi = least, most
         if self.what == "flux":  # a singular corner or start must not take all the colours

@@ -21,7 +21,7 @@ ACCURACY = Record(
 RESIDUALS = Record(
     "residuals",
     Residuals,
-    {"points": Array("N", "d"), "times": Array("m"), "values": Array("N", "m")},
+    {"points": Array("N", "d"), "times": Array("m"), "values": Array("N", "m", finite=False)},
 )
 FIELD = Either(PATCHWORK, HISTORY, TRAINED)
 

@@ -21,6 +21,7 @@ def _check_powers(modes: Powers, sizes: Sizes) -> None:
     which = modes.terms.numpy()[:, 0]
     require(sizes["d"] == 2, "powers belong in the plane")
     require(0 <= which.min() <= which.max() < sizes["V"], "a term has no centre")
+    require(sizes["V"] <= 64 * sizes["m"], "nearly all centres have no term")
 
 
 def _check_poles(modes: Poles, sizes: Sizes) -> None:
@@ -38,7 +39,7 @@ def _check_mosaic(mosaic: Mosaic, sizes: Sizes) -> None:
     once = np.array_equal(np.sort(children[inner]), np.arange(1, len(axes), 2))
     require(once and len(axes) % 2 and (children[inner] > inner).all(), "the nodes are no tree")
     require(np.isin(leaves, np.flatnonzero(axes < 0)).all(), "a cell lies at no leaf")
-    require(set(mosaic.regions.tolist()) == set(layout.present), "the cells' regions are wrong")
+    require(np.isin(mosaic.regions, range(1 + len(layout.regions))).all(), "a cell has no region")
 
     # Cut the domain's box as the tree says, and find the cells' boxes.
     boxes, depth = np.empty((len(axes), 2, sizes["d"])), np.zeros(len(axes), dtype=int)
@@ -55,7 +56,7 @@ def _check_mosaic(mosaic: Mosaic, sizes: Sizes) -> None:
     keys = np.stack([leaves, mosaic.regions], 1)
     _, firsts, counts = np.unique(keys, axis=0, return_index=True, return_counts=True)
     for i, count in zip(firsts[counts > 1], counts[counts > 1], strict=True):
-        islands = layout.islands(*mosaic.boxes[i], mosaic.regions[i])
+        islands = layout.islands(mosaic.boxes[i, 0], mosaic.boxes[i, 1], mosaic.regions[i])
         together = (keys[i : i + count] == keys[i]).all()
         require(count == islands and together, "cells that share a box are not its islands")
 

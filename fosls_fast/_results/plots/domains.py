@@ -57,7 +57,8 @@ def draw_layout(
 
 def _sides(layout: Layout, mesh: Mesh, cut: Cut | None, shown: list[int]) -> dict[str, list[Any]]:
     """The polylines of each side that shows."""
-    lines, names = defaultdict(list), layout.domain.sides
+    lines: dict[str | None, list[Any]] = defaultdict(list)
+    names = layout.domain.sides
     for line, side, _, _ in layout.outline():
         lines[side].append(line)
     if len(shown) == 1:
