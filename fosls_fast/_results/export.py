@@ -14,7 +14,7 @@ from .survey import Probes, Survey
 
 CELLS = ("line", "triangle", "tetra")
 RESOLUTIONS = (512, 128, 32)
-FRAMES = 20  # the steps of a time series, unless times are given
+FRAMES = 21  # of a time series, unless times are given
 
 
 def write(
@@ -53,10 +53,7 @@ def _frames(survey: Survey, path: Path, times: Sequence[float] | None) -> dict[P
     if suffix != ".pvd" or end is None:
         endings = ".vtu or .vtk" + (", as this is steady" if end is None else ", or .pvd")
         raise ValueError(f"path must end in {endings}; got {str(path)!r}")
-    if times is None and (settled := survey.settling()):
-        times = [0.0, *np.geomspace(settled / 100, settled, FRAMES - 1).tolist(), end]
-    elif times is None:
-        times = np.linspace(0, end, FRAMES + 1).tolist()
+    times = times or survey.story(FRAMES)
     return {path.with_name(f"{path.stem}_{i:04}.vtu"): t for i, t in enumerate(sorted(set(times)))}
 
 

@@ -71,7 +71,7 @@ class _Picture:
 
     def space_time(self, end: float, resolution: Any, ax: Axes | None) -> Axes:
         settled = self.survey.settling()
-        times = np.geomspace(1e-4 * (settled or end), end, RESOLUTION)
+        times = np.geomspace(1e-3 * (settled or end), end, RESOLUTION)
         if not settled:
             times = np.union1d(times[:-20:2], np.linspace(0, end, RESOLUTION)[1:])
         mesh = self.survey.mesh(resolution, 2 * RESOLUTION, times.tolist())
