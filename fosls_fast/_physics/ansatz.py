@@ -14,7 +14,7 @@ from .._problems.data import At, evaluate
 from .._problems.problems import Heat, Problem
 from .differences import strictly_in
 from .fronts import Front, fronts
-from .inputs import Inputs, is_box, quenched_sides
+from .inputs import Fans, Inputs, is_box, quenched_sides
 from .series import Series
 from .units import Units
 from .walls import Wall, walls
@@ -84,7 +84,8 @@ class Form:
                     d = d * (1 - ((x - wall.far) / (wall.x - wall.far)) ** 2)
         steepness = [torch.full_like(t, 1 / units.scale)] * self.fluxes
         if self.fluxes and self.inputs is not None:
-            steepness = [each * self.inputs.shrinking(t) for each in steepness]
+            shrinking = self.inputs.shrinking(t) if self.inputs.fluxes else 1.0
+            steepness = [each * shrinking + self.inputs.nearness(points) for each in steepness]
             for i, eta, width in self.inputs.layers(points):  # whose flux grows like 1/√t
                 steepness[i] = steepness[i] + torch.exp(-(eta**2)) / width
         size = units.flux_scale(points[:, : self.fluxes]) * units.spread if self.fluxes else 0
@@ -116,7 +117,7 @@ class Form:
         return level + total
 
 
-def library_trial(problem: Problem, units: Units, fluxes: int) -> Trial:
+def library_trial(problem: Problem, units: Units, fluxes: int, fans: Fans) -> Trial:
     """The trial function that meets as many of a problem's conditions as can be built in.
 
     Without flux outputs a rod's Neumann ends are among them, through inputs that are flat there.
@@ -127,13 +128,14 @@ def library_trial(problem: Problem, units: Units, fluxes: int) -> Trial:
     if isinstance(problem, Heat):
         _require_continuous(problem, inner, units)
     if not isinstance(problem, Heat) or not is_box(problem):
-        return Trial(Inputs.of(problem, units), Form(units, fluxes), tuple(meets))
+        inputs = replace(Inputs.of(problem, units), fans=fans)
+        return Trial(inputs, Form(units, fluxes, inputs=inputs), tuple(meets))
     quenched = [] if rod else quenched_sides(problem, units)
     initial = None if quenched else _initial(problem, inner, units)
     ends = walls(problem, initial, inner, units.spread, slopes=not fluxes) if rod else ()
     built = [wall for wall in ends if wall.data is not None]
     flat = [wall.side for wall in built if not wall.dirichlet]
-    inputs = replace(Inputs.of(problem, units, flat, quenched), fluxes=fluxes > 0)
+    inputs = replace(Inputs.of(problem, units, flat, quenched), fluxes=fluxes > 0, fans=fans)
     meets += [wall.side for wall in built] + ["initial"] * (initial is not None)
     return Trial(inputs, Form(units, fluxes, initial, ends, inner, inputs), tuple(meets))
 

@@ -16,6 +16,8 @@ from .._problems.problems import Heat, Problem
 from .fronts import penetration
 from .units import Units
 
+Fans = tuple[tuple[float, ...], ...]  # points of the plane at which Dirichlet data jump
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -49,6 +51,7 @@ class Inputs:
     axes: tuple[Axis, ...]
     units: Units
     fluxes: bool = False
+    fans: Fans = ()
 
     @staticmethod
     def of(
@@ -73,7 +76,18 @@ class Inputs:
             inputs = [part * self.shrinking(t) for part in inputs]
             inputs += [2 * self.units.log_time(t) - 1, 2 * t / self.units.duration - 1]
             inputs += [2 * torch.erfc(eta) - 1 for _, eta, _ in self.layers(points)]
+        for offset, distance in self._from_fans(points):
+            inputs += list((offset / distance[:, None]).T)
         return torch.stack(inputs, 1)
+
+    def nearness(self, points: Tensor) -> Tensor | float:
+        """Σ 1/r over the fans. Around one u follows the angle, so its gradient is this large."""
+        return sum(1 / distance for _, distance in self._from_fans(points))
+
+    def _from_fans(self, points: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for fan in self.fans:
+            offset = points[:, :2] - points.new_tensor(fan)
+            yield offset, (offset.square().sum(1) + (1e-9 * self.units.scale) ** 2).sqrt()
 
     def shrinking(self, t: Tensor) -> Tensor:
         """The factor by which inputs close up as a weakly cooled body becomes uniform.

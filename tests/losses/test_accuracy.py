@@ -11,7 +11,7 @@ from sympy import cos, exp, pi, sin
 import fosls_fast as ff
 
 ROD = ff.Interval(0, 1)
-MODES = np.pi * np.arange(1, 400)
+MODES = np.pi * np.arange(1, 120)
 BOTH = pytest.mark.parametrize("kind", [ff.FoslsLoss, ff.HeatLoss])
 
 
@@ -53,6 +53,11 @@ def fin():
     return Case(problem, 0, lambda p: 300 + 100 * np.cosh(m * (0.2 - p[:, 0])) / np.cosh(m * 0.2))
 
 
+def lid():
+    problem = ff.Diffusion(SQUARE, 1, boundary={"ymax": ff.Dirichlet(100), "rest": ff.Dirichlet(0)})
+    return Case(problem, 0, lambda p: cases.h7().exact(p, np.ones(len(p))))
+
+
 def plasma():
     u, b = 1 + sin(pi * x) * y, sp.Matrix([np.cos(0.5), np.sin(0.5)])
     law = ff.FieldAligned([np.cos(0.5), np.sin(0.5)], ff.Nonlinear(lambda p, u: 1e6 * u**2.5))
@@ -75,6 +80,7 @@ STEADY = {
     ),
     "thin": lambda: isotropic(ff.Box([0, 0], [1, 1e-3]), 2, 300 + sin(3 * x) * cos(2e3 * y)),
     "fin": fin,
+    "hot lid": lid,
     "weakly cooled": lambda: Case(
         ff.Diffusion(ROD, 400, 1e3, boundary=ff.Robin(1, 300)),
         0,
@@ -155,6 +161,17 @@ def test_transient(name, kind, trained):
 def test_eigenframe_solves_a_mild_problem(trained):
     case = cases.s3(1.0)
     assert error(trained(ff.EigenframeLoss(case.problem, 512)), case) < 1e-3
+
+
+@BOTH
+def test_a_quench_with_jumps_at_its_corners(kind, trained):
+    case = cases.h7()
+    assert error(trained(kind(case.problem, 1024)), case) < 2e-2
+
+
+def test_h1_on_an_even_grid(trained):
+    case = cases.h1()
+    assert error(trained(ff.HeatLoss(case.problem, ff.Grid(31, 101)), 40), case) < 1e-2
 
 
 def test_a_constant_solution(trained):

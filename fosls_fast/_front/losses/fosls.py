@@ -10,7 +10,6 @@ from torch import Tensor
 from ..._kernels import Jet
 from ..._lsq.objective import Term
 from ..._physics import residuals
-from ..._physics.ansatz import library_trial
 from ..._physics.classical import conductivity_jump
 from ..._physics.units import Units
 from ..._problems.data import At, number
@@ -59,7 +58,7 @@ class FoslsLoss(ProblemLoss):
         chosen = solver.flux_scale(problem) if flux_scale is None else flux_scale
         self.flux_scale = number(chosen, "flux_scale", positive=True)
         self.units = Units.of(problem, self._scales, self.flux_scale, local=flux_scale is None)
-        self.trial = library_trial(problem, self.units, problem.dimension)
+        self._build_in(fluxes=problem.dimension)
         self.outputs = 1 + problem.dimension
         self._begin(points, boundary_points)
 
@@ -67,7 +66,7 @@ class FoslsLoss(ProblemLoss):
         medium, units = self.problem.media[0], self.units
 
         def residual(at: At, jet: Jet, block: slice) -> Tensor:
-            return residuals.interior(medium, at, jet, units.reach(at.t), units.flux_scale(at.x))
+            return residuals.interior(medium, at, jet, self._reach(at), units.flux_scale(at.x))
 
         names = ("balance", *["constitutive"] * self.problem.dimension)
         return [self._term(names, points, residual, self._linear_inside)]

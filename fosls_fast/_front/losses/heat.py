@@ -10,7 +10,6 @@ from torch import Tensor
 from ..._kernels import Jet
 from ..._lsq.objective import Term
 from ..._physics import classical
-from ..._physics.ansatz import library_trial
 from ..._physics.given import Ansatz, given_trial
 from ..._physics.units import Units
 from ..._problems.data import At, as_float64
@@ -72,14 +71,14 @@ class HeatLoss(ProblemLoss):
         elif ansatz is not None:
             self.trial = given_trial(problem, self.units, ansatz)
         else:
-            self.trial = library_trial(problem, self.units, fluxes=0)
+            self._build_in(fluxes=0)
         self._begin(points, boundary_points)
 
     def _interior(self, points: Tensor) -> list[Term]:
         problem, units = self.problem, self.units
 
         def residual(at: At, jet: Jet, block: slice) -> Tensor:
-            size = units.reach(at.t) ** 2 / units.flux_scale(at.x) if self.scaled else 1.0
+            size = self._reach(at) ** 2 / units.flux_scale(at.x) if self.scaled else 1.0
             return size * classical.heat(problem, at, jet)
 
         pairs = classical.space_pairs(problem.dimension)

@@ -15,7 +15,7 @@ from ..._lsq.derivatives import Pairs, derive
 from ..._lsq.objective import Function, Term
 from ..._lsq.streams import compose
 from ..._physics import residuals
-from ..._physics.ansatz import Trial
+from ..._physics.ansatz import Trial, library_trial
 from ..._physics.classical import gradient_flux
 from ..._physics.inputs import is_box
 from ..._physics.scales import Scales
@@ -30,9 +30,11 @@ from ..._results.field import Residuals
 from ..._results.solution import Solution
 from ..._results.trained import TrainedField
 from ..solver import assess
+from ..solver.singularities import Singularities
 from .base import Loss
 
 Residual = Callable[[At, Jet, slice], Tensor]
+MAX_FANS = 16
 CONDITIONS = 4.0  # the weight of a scaled condition's mean square against the interior's
 
 
@@ -111,6 +113,24 @@ class ProblemLoss(Loss):
                 "FoslsLoss, HeatLoss without weights, or solve"
             )
         self.trial, self.scaled = Trial(), False
+
+    def _build_in(self, fluxes: int) -> None:
+        """Use the library's own trial function."""
+        problem, fans = self.problem, set()
+        if problem.dimension == 2 and not problem.periodic:
+            found = Singularities(problem, lambda x: x.new_full((len(x),), self.units.offset))
+            fans = {tuple(c.point.tolist()) for c in found.corners if (0, 1) in c.terms}
+        if len(fans) > MAX_FANS:
+            raise ValueError(
+                f"the Dirichlet data jump at {len(fans)} points, and one network is given at most "
+                f"{MAX_FANS}; use solve"
+            )
+        self.trial = library_trial(problem, self.units, fluxes, tuple(sorted(fans)))
+
+    def _reach(self, at: At) -> Tensor:
+        """The length that turns a residual into an error in u; it vanishes at a fan."""
+        reach, inputs = self.units.reach(at.t), self.trial.inputs
+        return reach if inputs is None else reach / (1 + reach * inputs.nearness(at.x))
 
     def _begin(self, points: Any, boundary_points: Any) -> None:
         problem = self.problem
@@ -194,7 +214,7 @@ class ProblemLoss(Loss):
             if not self.scaled:
                 return residuals.misfit(condition, at, u, inflow)[0]
             # Through the face of a thin body, a little flux changes u a lot.
-            reach = self.units.reach(at.t)
+            reach = self._reach(at)
             length = reach**2 / torch.minimum(reach, depth(self.problem, normals) / 2)
             return residuals.boundary(condition, at, u, inflow, length, self.units.flux_scale(at.x))
 
