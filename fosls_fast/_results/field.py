@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-BLOCK = 1 << 16  # points evaluated at once, which bounds the memory of a query
+# Points evaluated at once. That bounds the memory of a query, yet leaves each of a thousand
+# patches enough points to pay for a call.
+BLOCK = 1 << 18
 
 
 class Piece(NamedTuple):
@@ -51,10 +53,16 @@ class Residuals:
     values: Tensor  # [N, m]
 
 
-def evaluate(field: Field, x: Tensor, t: Tensor | None, columns: slice = slice(None)) -> Tensor:
+def evaluate(
+    field: Callable[[Tensor, Tensor | None], Tensor],
+    x: Tensor,
+    t: Tensor | None,
+    columns: slice = slice(None),
+    size: int = BLOCK,
+) -> Tensor:
     """Those columns of (u, σ) at any number of points, a block at a time."""
     result = torch.empty(len(x), len(range(1 + x.shape[1])[columns]), dtype=torch.float64)
-    for start in range(0, len(x), BLOCK):
-        block = slice(start, start + BLOCK)
+    for start in range(0, len(x), size):
+        block = slice(start, start + size)
         result[block] = field(x[block], None if t is None else t[block])[:, columns]
     return result

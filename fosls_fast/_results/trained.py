@@ -19,7 +19,7 @@ from .._physics.series import Series
 from .._problems.conductivity import Conductivity, FieldAligned
 from .._problems.data import At, call
 from .._problems.geometry import Box, Domain
-from .field import Piece
+from .field import Piece, evaluate
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +53,11 @@ class TrainedField:
         weights, law = tuple(map(copy, layers.weights)), _plain(conductivity, domain)
         return TrainedField(weights, biases, layers.activations, trial, lo, hi, law)
 
-    @torch.no_grad()
     def __call__(self, x: Tensor, t: Tensor | None) -> Tensor:
+        return evaluate(self._block, x, t, size=(1 << 22) // max(256, *map(len, self.weights)))
+
+    @torch.no_grad()
+    def _block(self, x: Tensor, t: Tensor | None) -> Tensor:
         layers, trial = Layers(self.weights, self.biases, self.activations), self.trial
         points = x if t is None else torch.cat([x, t[:, None]], 1)
         if self.conductivity is not None and layers.outputs == 1:
