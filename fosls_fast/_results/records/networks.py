@@ -124,7 +124,16 @@ AXIS = Record(
     Axis,
     _alike("lo hi radius") | {"periodic": FLAG} | _alike("flat quenched", Many(REAL, most=2)),
 )
-INPUTS = Record("inputs", Inputs, {"axes": Many(AXIS, "d"), "units": UNITS, "fluxes": FLAG, "fans": Many(Many(REAL, "d"), most=16)})
+INPUTS = Record(
+    "inputs",
+    Inputs,
+    {
+        "axes": Many(AXIS, "d"),
+        "units": UNITS,
+        "fluxes": FLAG,
+        "fans": Many(Many(REAL, "d"), most=16),
+    },
+)
 WALL = Record(
     "wall",
     Wall,
