@@ -59,7 +59,9 @@ def race(benchmark, request, shape, dtype):
         for actual, expected in zip(
             answer, _answers.setdefault((table, case), answer), strict=True
         ):
-            limit = math.sqrt(torch.finfo(dtype).eps) * np.abs(expected).max()
+            # torch.compile adds some float32 gradients point after point, and drifts accordingly.
+            eps = torch.finfo(dtype).eps
+            limit = max(math.sqrt(eps), shape[2] * eps / 4) * np.abs(expected).max()
             np.testing.assert_allclose(actual, expected, rtol=0, atol=limit)
         if benchmark.disabled:
             return benchmark(lambda: None)
