@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py [--out FOLDER] [--dtype float64] [--tf32]
 
-Each stage is cut off at its own limit, and a late or failed stage does not stop the next.
+Each stage has its own time, plus what the earlier ones left, and is cut off after that.
 `--device cpu` rehearses all but the sanitizers on small shapes, for a machine with no GPU.
 """
 
@@ -25,7 +25,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = {"build": 60, "check": 110, "compile": 130, "time": 170}
 PEERS = ["jax", "compile", "compile-stacked"]
-METHODS = ["fused", "fused-graph", *PEERS, "nested"]
+METHODS = ["fused", "fused-graph", "nested", *PEERS]
 NETWORKS, POINTS = ["3x32", "4x64", "10x128"], [4096, 65536, 1 << 20]
 SANITIZERS = ["memcheck", "racecheck", "synccheck", "initcheck"]
 
@@ -35,6 +35,7 @@ class Session:
 
     def __init__(self, options, site):
         self.options, self.site, self.failed = options, site, []
+        self.deadline = time.monotonic()
         self.environment = {
             **os.environ,
             "PYTHONPATH": str(site),
@@ -47,7 +48,7 @@ class Session:
         }
 
     def begin(self, stage):
-        self.deadline = time.monotonic() + SECONDS[stage] * self.options.patience
+        self.deadline += SECONDS[stage] * self.options.patience
 
     def run(self, name, *command, needed=True, **variables):
         start = time.monotonic()

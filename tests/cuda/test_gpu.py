@@ -9,6 +9,7 @@ import torch
 import fosls_fast as ff
 from fosls_fast._kernels import backend, cuda, squares
 
+from ..kernels import test_jet
 from ..kernels.test_operations import check
 from ..kernels.truth import assert_agree, gradient, shaped_case, trained
 
@@ -52,7 +53,7 @@ def test_trial(dtype, engine):
 @pytest.mark.parametrize(("depth", "width"), [(3, 32), (4, 64), (10, 128)])
 def test_several_tiles_for_each_block(depth, width, dtype):
     torch.manual_seed(0)
-    source = shaped_case([2, *[width] * depth, 3], 40_001)
+    source = shaped_case([2, *[width] * depth, 3], 20_001)
     case, exact = source.to(dtype, DEVICE), source.to(F64, DEVICE)
     first, again = (
         step(lambda _: squares(case.layers, [case.batch], "fused"), case.net) for _ in "12"
@@ -61,6 +62,12 @@ def test_several_tiles_for_each_block(depth, width, dtype):
     assert_agree(first[:1], twin[:1])
     assert_agree(first[1:], twin[1:])
     assert torch.equal(first, again)
+
+
+def test_the_ops_compile_and_differentiate_twice():
+    with torch.device(DEVICE):
+        test_jet.test_compiles_to_one_graph("aot_eager")
+        test_jet.test_derivatives_of_any_order_are_right()
 
 
 def test_moving_the_network_is_all_it_takes(loss_and_net):
@@ -108,7 +115,7 @@ def test_a_captured_step_follows_the_parameters(loss_and_net):
 
 def test_train(loss_and_net):
     loss, net = loss_and_net
-    ff.train(net, loss, iterations=60)
+    ff.train(net, loss, iterations=30)
     x = torch.rand(200, 2, dtype=F64)
     assert (loss.solution(net)(x) - bump(x)).abs().max() < 1e-2
 

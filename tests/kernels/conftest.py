@@ -3,9 +3,7 @@ import torch
 
 from fosls_fast._kernels import backend
 
-CARDS = [
-    f"cuda:{i}-{engine}" for i in range(torch.cuda.device_count()) for engine in ("mma", "fma")
-]
+from .truth import CARDS
 
 
 @pytest.fixture(params=[*backend.INSTRUCTION_SETS, *CARDS, "reference"])

@@ -11,7 +11,9 @@ import torch
 from fosls_fast._kernels import Seeds, backend, features
 from fosls_fast._kernels.network import ACTIVATIONS
 
-pytestmark = pytest.mark.parametrize("engine", backend.INSTRUCTION_SETS, indirect=True)
+from .truth import CARDS
+
+pytestmark = pytest.mark.parametrize("engine", [*backend.INSTRUCTION_SETS, *CARDS], indirect=True)
 
 # Name: the activation, the stream that shows the function, and its exact form.
 FUNCTIONS = {
@@ -41,7 +43,7 @@ def table(name, dtype):
         zeros = np.round(np.geomspace(1, 1e9, 1000)) * np.pi / 2
         sizes += [zeros, np.geomspace(1, 1e9, 500), np.geomspace(1, limits.max / 2, 200)]
     z = np.concatenate(sizes)
-    z = torch.tensor(z * random.choice([-1, 1], len(z)), dtype=dtype)
+    z = torch.tensor(z * random.choice([-1, 1], len(z)), dtype=dtype, device="cpu")
     with mpmath.workprec(120):
         exact = [FUNCTIONS[name][2](mpmath.mpf(value)) for value in z.tolist()]
         return z, np.array([(float(y), float(y - float(y))) for y in exact]).T
@@ -51,7 +53,7 @@ def table(name, dtype):
 def test_within_four_ulp(name, dtype, engine):
     activation, stream, _ = FUNCTIONS[name]
     z, (high, low) = table(name, dtype)
-    actual = evaluate(activation, z, engine)[:, stream].numpy()
+    actual = evaluate(activation, z.to(torch.get_default_device()), engine)[:, stream].cpu().numpy()
     ulp = np.spacing(np.abs(high).astype(actual.dtype))
     assert (np.abs(actual - high - low) / ulp).max() <= 4
 

@@ -9,6 +9,10 @@ import torch
 from fosls_fast._kernels import MLP, Batch, Layers, Seeds
 from fosls_fast._kernels.network import ACTIVATIONS
 
+CARDS = [
+    f"cuda:{i}-{engine}" for i in range(torch.cuda.device_count()) for engine in ("mma", "fma")
+]
+
 
 def nested_push(net, seeds):
     """Each stream by the chain rule, from the network's own gradient and Hessian."""
