@@ -45,10 +45,12 @@ class Device {
                                  card.block_memory),
             "to grant shared memory");
     }
-    void* pointers[] = {const_cast<Arguments*>(&arguments)};
-    check(cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(32 * warps), pointers, shared_bytes,
-                           static_cast<cudaStream_t>(context_.stream)),
-          "to launch a kernel");
+    cudaLaunchConfig_t config{};
+    config.gridDim = dim3(unsigned(blocks));
+    config.blockDim = dim3(32 * warps);
+    config.dynamicSmemBytes = shared_bytes;
+    config.stream = static_cast<cudaStream_t>(context_.stream);
+    check(cudaLaunchKernelEx(&config, kernel, arguments), "to launch a kernel");
   }
 
   // For a kernel whose threads stride over `count` items.
@@ -134,20 +136,12 @@ class Call {
       if (parts && terms + seeds.terms > kMostProducts) break;
       copy_terms(seeds, job.terms + terms);
       const bool by_row = job.operation == Operation::jacobian && job.backward;
-      const int repeats = by_row ? rows : 1;
-      job.parts[parts++] = {seeds.streams,
-                            seeds.coefficients,
-                            a,
-                            b,
-                            seeds.points * repeats,
-                            seeds.count,
-                            seeds.first,
-                            seeds.terms,
-                            terms,
-                            by_row ? 1 : rows,
-                            repeats,
-                            0,
-                            0};
+      Part<T>& part = job.parts[parts++];
+      part.streams = seeds.streams, part.coefficients = seeds.coefficients, part.a = a, part.b = b;
+      part.count = seeds.count, part.first = seeds.first;
+      part.terms = seeds.terms, part.terms_at = terms;
+      part.residuals = by_row ? 1 : rows, part.repeats = by_row ? rows : 1;
+      part.points = seeds.points * part.repeats;
       terms += seeds.terms;
     }
     return parts;

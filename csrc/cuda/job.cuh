@@ -11,6 +11,9 @@ namespace fosls::cuda {
 constexpr int kMostLayers = 100, kMostStreams = 256, kMostProducts = 256;
 constexpr int kMostParts = 8;  // more batches take more launches
 
+// A block's sums are its loss, padded, then its gradient laid out like the packed image.
+constexpr int kGradientAt = 32;
+
 // Warps of a multiprocessor. 12 leave a thread 168 registers and 8 leave 255: enough not to spill.
 template <class T>
 FOSLS_INLINE constexpr int most_warps(bool resident) {
@@ -92,10 +95,9 @@ struct Job {
   Term terms[kMostProducts];
   Shape shape;
 
-  // A block's sums: its loss, padded, then its gradient laid out like the packed image.
   FOSLS_INLINE Index sums_size() const {
     if (operation == Operation::push || operation == Operation::jacobian) return 0;
-    return 32 + (backward ? shape.size : 0);
+    return kGradientAt + (backward ? shape.size : 0);
   }
 };
 

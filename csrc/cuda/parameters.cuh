@@ -75,8 +75,8 @@ __global__ void __launch_bounds__(1024) reduce(const __grid_constant__ Reduction
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
   const int at = 32 * blockIdx.x + lane;
   T* to = at == 0 ? job.loss : nullptr;
-  if (at >= 32) {
-    const auto [l, m, k] = locate<T>(job.shape, at - 32, false);
+  if (at >= kGradientAt) {
+    const auto [l, m, k] = locate<T>(job.shape, at - kGradientAt, false);
     const Stage& stage = job.shape.stages[l];
     const int begin = k < 0 ? stage.bias_at : stage.weight_at;
     if (begin >= 0 && m < stage.outputs && k < stage.inputs) {

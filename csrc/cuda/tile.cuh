@@ -53,6 +53,7 @@ class Tile {
   FOSLS_DEVICE int used() const { return extent_.points * extent_.count; }
   FOSLS_DEVICE const T* weight(int l) const { return job_.packed + stage(l).packed_weight_at(); }
   FOSLS_DEVICE T* buffer(int i) const { return arena(job_) + Offset{i} * job_.arena.buffer_size(); }
+  FOSLS_DEVICE T* gradient() const { return sums(job_) + kGradientAt; }
   FOSLS_DEVICE T* seeds() const { return arena(job_) + job_.arena.seeds_at; }
   FOSLS_DEVICE T* out() const { return arena(job_) + job_.arena.out_at; }
   FOSLS_DEVICE T* coefficients() const { return arena(job_) + job_.arena.coefficients_at; }
@@ -71,8 +72,7 @@ class Tile {
     return {job_.terms + part_.terms_at, coefficients(), part_.terms, part_.first};
   }
 
-  // Calls copy(here, there) for each vector of layer l's z and its place in the stash, if it has
-  // one.
+  // Calls copy(here, there) for each vector of layer l's z and its place in the stash, if any.
   template <class Copy>
   FOSLS_DEVICE void stash(int l, Copy&& copy) const {
     if (!kResident || !job_.backward || l == 0 || l >= job_.arena.first_kept) return;
@@ -186,10 +186,10 @@ class Tile {
       return jacobian_columns(extent_, matrix, job_.parameters, layer, g, h);
     }
     if (layer.bias_at >= 0) {
-      bias_gradient(extent_, sums(job_) + 32 + layer.packed_at, first(), g, layer.outputs);
+      bias_gradient(extent_, gradient() + layer.packed_at, first(), g, layer.outputs);
     }
     if (layer.weight_at < 0) return;
-    T* const sum = sums(job_) + 32 + layer.packed_weight_at();
+    T* const sum = gradient() + layer.packed_weight_at();
     if (l == 0) {
       thin_gradient(extent_, sum, first(), h.data, g.data, layer.inputs, layer.outputs);
     } else if (l == last()) {

@@ -196,9 +196,17 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Arguments), cudaFuncAttribute, i
   return cudaSuccess;
 }
 
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  std::size_t dynamicSmemBytes;
+  cudaStream_t stream;
+};
+
 template <class Arguments>
-cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 threads, void** arguments,
-                             std::size_t bytes, cudaStream_t stream) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Arguments),
+                               const Arguments& arguments) {
+  const dim3 grid = config->gridDim, threads = config->blockDim;
+  const std::size_t bytes = config->dynamicSmemBytes;
   shim::Card& card = shim::shim_card;
   const int allowed = std::max(48 * 1024, shim::granted[reinterpret_cast<const void*>(kernel)]);
   if (!grid.x || threads.x > 1024 || bytes > std::size_t(std::min(allowed, card.block_memory))) {
@@ -206,7 +214,7 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 threads,
   }
   if (card.error) return card.error;
   if (card.launches < 3)
-    card.log[card.launches] = {int(grid.x), int(threads.x), int(bytes), stream};
+    card.log[card.launches] = {int(grid.x), int(threads.x), int(bytes), config->stream};
   card.launches += 1;
   if (card.idle) return cudaSuccess;
 
@@ -215,7 +223,7 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 threads,
     shim::block = &blocks[first];
     threadIdx = thread, blockDim = threads, gridDim = grid;
     for (blockIdx = first; blockIdx.x < grid.x; blockIdx.x += blocks.size()) {
-      kernel(*static_cast<Arguments*>(arguments[0]));
+      kernel(arguments);
       if (!bytes) continue;
       __syncthreads();
       if (thread == 0) std::memset(shim::block->memory.data(), 0xff, bytes);
