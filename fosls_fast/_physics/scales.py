@@ -21,6 +21,8 @@ class Scales:
     length: float  # the longest side of the bounding box
     offset: float  # the mean of the prescribed values of u: Dirichlet, ambient and initial
     spread: float  # their RMS about `offset`
+    least: float  # the least of them
+    most: float
     heating: float  # RMS source · length² + RMS inflow · length; over a conductivity, a size of u
     weakest: float  # the least eigenvalue of Λ anywhere
     strongest: float  # the greatest
@@ -58,7 +60,8 @@ class Scales:
                 case Robin() | Radiation():
                     name = f"{type(condition).__name__}'s ambient"
                     values.append(evaluate(condition.ambient, name, on))
-        offset = torch.cat(values).mean().item() if values else 0.0
+        given = torch.cat(values or [torch.zeros(1, dtype=torch.float64)])
+        offset = given.mean().item()
 
         sources, spectra, times = [], [], []
         for region, x in inside.items():
@@ -71,6 +74,8 @@ class Scales:
             length=length,
             offset=offset,
             spread=rms([value - offset for value in values]),
+            least=given.min().item(),
+            most=given.max().item(),
             heating=rms(sources) * length**2 + rms(inflows) * length,
             weakest=spectrum.min().item(),
             strongest=spectrum.max().item(),

@@ -23,14 +23,14 @@ HIGHEST = 4.2  # exponents above this are smooth enough for sines
 
 @dataclass(frozen=True, eq=False)
 class Powers:
-    """Modes u = z^exponent · log^logs z in the plane: the real part, or if `part` the imaginary.
+    """Modes u = z^exponent · log^logs z: the real part, or if `part` the imaginary.
 
     The logarithm's cut is the negative real z axis; `g` is turned to keep it off the patch.
     """
 
-    centres: Tensor  # [V, 2]
-    g: Tensor  # [V, 2, 2]: its real and imaginary parts
-    conductivity: Tensor  # [V, 2, 2]
+    centres: Tensor  # [V, d]
+    g: Tensor  # [V, 2, d]: its real and imaginary parts
+    conductivity: Tensor  # [V, d, d]
     terms: Tensor  # [m, 5]: index of the centre, Re and Im of the exponent, logs, part
 
     def __len__(self) -> int:
@@ -57,6 +57,33 @@ class Powers:
         bend = (power * inverse * inverse * (a * (a - 1) * log + (2 * a - 1) * logs))[:, None, None]
         first = torch.cat([(slope * g).real[:, :, None], (bend * (g[:, None] * lg)).real], 2)
         return torch.cat([value, first], 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Ridges:
+    """Modes at edges in space: `powers` times s^j for j < order, with s = along·(x - centre)."""
+
+    powers: Powers
+    along: Tensor  # [V, 3]
+    order: int
+
+    def __len__(self) -> int:
+        return len(self.powers) * self.order
+
+    def jets(self, x: Tensor, derivatives: bool) -> Tensor:
+        which, across = self.powers.terms[:, 0].long(), self.powers.jets(x, derivatives)[..., None]
+        s = ((x[:, None] - self.powers.centres) * self.along).sum(2)[:, None, None, which, None]
+        j = torch.arange(self.order, dtype=x.dtype)
+        p, slope = s**j, j * s ** (j - 1).clamp(min=0)
+        # σ = Λ∇u gains u·p'·Λe, which `pull` places among the outputs.
+        pull = (self.powers.conductivity * self.along[:, None]).sum(2)[which].T
+        gained = across[:, :, :1] * torch.cat([torch.zeros_like(pull[:1]), pull])[..., None]
+        jets = across * p + gained * slope
+        if derivatives:
+            bend = j * (j - 1) * s ** (j - 2).clamp(min=0)
+            e = self.along[which].T[:, None, :, None]
+            jets[:, 1:] += e * (across[:, :1] * slope + gained[:, :1] * bend)
+        return jets.flatten(3)
 
 
 @dataclass(frozen=True, eq=False)

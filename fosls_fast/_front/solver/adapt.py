@@ -12,8 +12,10 @@ from ..._problems.problems import Heat, Problem
 from ..._results.solution import Accuracy, NotConverged, Solution
 from .check import overlooked
 from .collocation import Operator
+from .march import March
 from .refine import divide, first_partition, refine
 from .resources import Exhausted, Resources
+from .schedule import Schedule
 from .stage import Stage
 from .steady import Steady
 from .transient import Timeline
@@ -26,12 +28,15 @@ class Solver:
     def __init__(self, problem: Problem, tol: float, resources: Resources) -> None:
         self.problem, self.tol, self.resources = problem, tol, resources
         base, partition = Operator(problem, Scales.of(problem)), first_partition(problem, tol)
-        self.timeline = (
-            Timeline(base, partition, resources, tol) if isinstance(problem, Heat) else None
-        )
-        self.stages: list[Stage] = (
-            self.timeline.stages if self.timeline else [Steady(base, partition, resources, tol)]
-        )
+        self.timeline: Timeline | None = None
+        self.stages: list[Stage]
+        if not isinstance(problem, Heat):
+            self.stages = [Steady(base, partition, resources, tol)]
+        elif (schedule := Schedule(problem, base.scales)).steady_operator and not problem.nonlinear:
+            self.timeline = Timeline(base, schedule, partition, resources, tol)
+            self.stages = self.timeline.stages
+        else:
+            self.stages = [March(base, schedule, partition, resources, tol)]
         self.best: Solution | None = None
         self.errors: list[float] = []
 
@@ -160,7 +165,7 @@ class Solver:
                 f"u meets tol, but the flux has an estimated error of {verdict.flux_error:.1e}, "
                 f"above √tol = {flux_goal:.1e}: {cause}"
             )
-        jumps = tuple(sorted(self.stages[-1].singularities.jumps))
+        jumps = tuple(sorted(self.stages[-1].singularities.corners.jumps))
         accuracy = Accuracy(verdict.error, verdict.flux_error, verdict.imbalance, refusal, jumps)
         field = self.timeline.field() if self.timeline else self.stages[0].attempt.field
         residuals = [stage.attempt.residuals() for stage in self.stages]

@@ -36,6 +36,7 @@ class Snapshots:
     times: Tensor | None = None
     rates: Sequence[Tensor] | None = None
     memory: Callable[[Tensor], Tensor] | None = None  # x to [N, m]
+    exact: bool = False  # whether the rows change with time, so that `a` does not serve
 
     def rows(self, cell: int, blocks: Sequence[Block]) -> tuple[list[Tensor], Tensor]:
         """The residuals [N, R, m] of a cell's blocks, and the jets at the first block's points."""
@@ -49,9 +50,12 @@ class Snapshots:
         )
         rows = []
         for block, jet in zip(blocks, jets, strict=True):
-            r = block.a.flatten(2) @ jet[:, : block.a.shape[2], :, :m].flatten(1, 2)
-            target = block.target(self.times)
-            r[..., : target.shape[2]] -= target
+            if self.exact and block.residual is not None:
+                r = block.residual(self.times, jet[..., :m])
+            else:
+                r = block.a.flatten(2) @ jet[:, : block.a.shape[2], :, :m].flatten(1, 2)
+                target = block.target(self.times)
+                r[..., : target.shape[2]] -= target
             if block.rate is not None and self.rates is not None:
                 r[:, 0] += block.rate[:, None] * jet[:, 0, 0, m:]
             if block.rate is not None and self.memory is not None:
@@ -203,14 +207,13 @@ def overlooked(solution: Snapshots, check: Check, attention: Tensor, tol: float)
     timed = {s for s, c in problem.boundary.items() if any(map(varies, vars(c).values()))}
     if timed and problem.dimension > 1:
         count = count // 4 + len(problem.boundary)
-        corners = system.singularities.points.reshape(-1, problem.dimension)
         facets: dict[int, list[Facet]] = defaultdict(list)
         for f in resources.cached(
             "wall probes", problem.layout.sample_boundary, count, resources.seed
         ):
             for i, index in system.mosaic.groups(torch.from_numpy(f.x)) if f.side in timed else ():
                 k = index.numpy()  # less those at corners, where modes rightly blow up
-                apart = np.linalg.norm(f.x[k, None] - corners, axis=2).min(1, initial=np.inf)
+                apart = system.singularities.clearance(f.x[k])
                 if not len(k := k[apart > 0.01 * system.cells[i].extent.max()]):
                     continue
                 facets[i].append(Facet(f.x[k], f.w[k], f.normal[k], f.side, f.neighbour))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -73,13 +74,14 @@ class Block:
     local: Tensor  # [N, R]: rescales rows from the length ℓ to the spacing of the points
     heat: Tensor  # [N]: turns row 0 into heat left unbalanced
     rate: Tensor | None = None  # [N]
-    varying: Callable[[Tensor], Tensor] | None = None  # row 0 of b at m times, [N, m]
+    residual: Callable[..., Tensor] | None = None  # the rows at any times and jets, [N, R, m]
+    varying: Callable[..., Tensor] | None = None  # the same for row 0, if its data vary
 
     def target(self, times: Tensor | None) -> Tensor:
         """b at m times, [N, R, m]."""
         target = self.b[:, :, None].repeat(1, 1, 1 if times is None else len(times))
         if self.varying is not None and times is not None:
-            target[:, 0] = self.varying(times)
+            target[:, :1] = -self.varying(times)
         return target
 
 
@@ -97,7 +99,7 @@ class Collocator:
         at, d, penalty = self.operator.at(x), x.shape[1], self.operator.penalty
         weight = self._weight(w)
 
-        def residual(jet: Jet) -> Tensor:
+        def residual(at: At, jet: Jet) -> Tensor:
             rows = torch.cat(
                 [
                     self._balance(at, jet),
@@ -112,12 +114,12 @@ class Collocator:
                 [rows, least[:, None] * (penalty * self.scales[0] / self.scales[1])], 1
             )
 
-        a, b, rate = self._rows(residual, x, weight)
+        a, b, rate = self._rows(functools.partial(residual, at), x, weight)
         local = torch.ones_like(b)
         local[:, 0], local[:, 1 + d :] = self.local, 0.0
-        varying = self._varying(self._balance, x, weight)
         heat = w / a[:, 0, 1, 1]  # the coefficient of div σ
-        return Block(x, w, a, b, local, heat, rate, varying if varies(self.medium.source) else None)
+        varying = self._at_times(self._balance, x, weight) if varies(self.medium.source) else None
+        return Block(x, w, a, b, local, heat, rate, self._at_times(residual, x, weight), varying)
 
     def _balance(self, at: At, jet: Jet) -> Tensor:
         return residuals.balance(self.medium, at, jet, self.gauge.reach, self.gauge.scale)[:, None]
@@ -145,10 +147,11 @@ class Collocator:
         heat = torch.zeros_like(w) if isinstance(condition, Dirichlet) else -w / inflow
         share = inflow * self.gauge.scale / (self.gauge.length * weight)  # 0 Dirichlet, 1 Neumann
         local = (1 - share * (1 - self.local))[:, None]
-        timed = any(map(varies, vars(condition).values()))
-        return Block(
-            x, w, a, b, local, heat, None, self._varying(residual, x, weight) if timed else None
+        rows, timed = (
+            self._at_times(residual, x, weight),
+            any(map(varies, vars(condition).values())),
         )
+        return Block(x, w, a, b, local, heat, None, rows, rows if timed else None)
 
     def joint(self, facet: Facet) -> tuple[Block, Tensor]:
         """The rows w·(u, σ·n) that meet another cell's, and their weights w [N, 2]."""
@@ -183,19 +186,20 @@ class Collocator:
         rate = rows.first[:, 0, 0, d] * weight
         return a * weight[:, None, None, None], rows.target * weight[:, None], rate
 
-    def _varying(
+    def _at_times(
         self, residual: Callable[[At, Jet], Tensor], x: Tensor, weight: Tensor
-    ) -> Callable[[Tensor], Tensor]:
-        """The target of a linear residual at other times: minus its value at u = offset."""
+    ) -> Callable[..., Tensor]:
+        """A residual, less its u_t, as a function of m times and jets [N, 1 + d, 1 + d, m]."""
 
-        def target(times: Tensor) -> Tensor:
-            n, d = len(x) * len(times), x.shape[1]
-            zero = x.new_zeros(()).expand(n, 1 + d, d)
-            jet = Jet(self._offset(x).expand(n, -1), zero, zero[:, :, :0])
-            at = At(x.repeat_interleave(len(times), 0), times.repeat(len(x)))
-            return -weight[:, None] * residual(at, jet).reshape(len(x), -1)
+        def rows(times: Tensor, jets: Tensor | None = None) -> Tensor:
+            (n, d), m = x.shape, len(times)
+            zero = x.new_zeros(()).expand(n * m, 1 + d, 1 + d)
+            flat = zero if jets is None else jets.movedim(3, 1).flatten(0, 1)
+            jet = Jet(flat[:, 0] + self._offset(x), flat[:, 1:].mT, zero[:, :, :0])
+            r = residual(At(x.repeat_interleave(m, 0), times.repeat(n)), jet)
+            return r.reshape(n, m, -1).mT * weight[:, None, None]
 
-        return target
+        return rows
 
     def _offset(self, x: Tensor) -> Tensor:
         return x.new_tensor([self.operator.scales.offset] + [0.0] * x.shape[1])

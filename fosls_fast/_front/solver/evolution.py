@@ -12,22 +12,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..._lsq.frontal import Element
 from ..._lsq.slabs import Slabs
 from ..._physics.residuals import capacity
-from ..._problems.data import At, evaluate, varies
-from ..._problems.problems import Heat
 from ..._results.patchwork import Window
 from .resources import Exhausted
 from .system import System
 
 MOST_SHAPES = 480
 MOST_SLABS = 4000
-SCAN = 8192  # times at which the data are searched for pulses
 
 
 class Evolution:
@@ -51,11 +47,7 @@ class Evolution:
         w = torch.cat([part.interior.w for part in parts])
         self.root = (w * c / (w @ c)).sqrt()[:, None]
         self.plain = (w / w.sum()).sqrt()[:, None] / self.root  # to the norm that tol means
-        self.samplers = []
-        for part in parts:
-            pick = torch.zeros_like(part.interior.a[:, :1, :1])
-            pick[..., 0] = 1
-            self.samplers.append(part.patch.matrix(part.interior.x, pick))
+        self.samplers = [part.sampler() for part in parts]
         self.initial = initial(torch.cat([part.interior.x for part in parts]))[:, None] * self.root
         self.slabs, self.signals, self.shapes = self._data(slabs)
         self.forced = self._values(self.shapes)
@@ -161,7 +153,7 @@ class Evolution:
         patterns = signals.new_zeros(0, 0)
         if sources:
             slabs, samples = self._sample(
-                slabs, lambda t: torch.cat([source(t) for source in sources]).T
+                slabs, lambda t: -torch.cat([source(t)[:, 0] for source in sources]).T
             )
             left, values, right = torch.linalg.svd(samples.flatten(0, 1), full_matrices=False)
             rank = min(int((values > 0.03 * self.accuracy * values[0]).sum()), MOST_SHAPES // 2)
@@ -202,35 +194,3 @@ def _weighted(vectors: Tensor, amplitudes: Tensor, weights: Tensor) -> Tensor:
     return (
         vectors @ torch.linalg.qr((amplitudes * weights.sqrt()[..., None]).flatten(0, 1), "r").R.T
     )
-
-
-def data_edges(problem: Heat) -> Tensor:
-    """Edges of slabs on which a dense scan finds the data smooth, so that no pulse is missed."""
-    times = (torch.arange(SCAN, dtype=torch.float64) + 0.5) / SCAN * problem.duration
-    layout, columns = problem.layout, []
-
-    def scan(datum: object, name: str, points: np.ndarray) -> None:
-        if callable(datum) and len(points):
-            x = torch.tensor(np.unique(points, axis=0))
-            values = evaluate(datum, name, At(x.repeat(SCAN, 1), times.repeat_interleave(len(x))))
-            columns.append(values.reshape(SCAN, -1) / values.abs().max().clamp(min=1e-300))
-
-    for region in layout.present:
-        if varies(source := problem.media[region].source):
-            inside, _ = layout.quadrature(*problem.domain.bounds, region, 4)
-            scan(source, "source", inside[:: len(inside) // 16 + 1])
-    for facet in layout.sample_boundary(4 * len(problem.boundary), 0):
-        condition = problem.boundary[str(facet.side)]
-        for name, datum in vars(condition).items():
-            scan(datum, f"{type(condition).__name__}'s {name}", facet.x)
-    edges, pending = [0], [(0, SCAN)] if columns else []
-    samples = torch.cat(columns, 1) if columns else times
-    while pending:
-        lo, hi = pending.pop()
-        s = np.linspace(-1, 1, hi - lo)
-        basis = torch.linalg.qr(torch.from_numpy(np.polynomial.legendre.legvander(s, 4))).Q
-        piece = samples[lo:hi]
-        if hi - lo > 8 and (piece - basis @ (basis.T @ piece)).abs().max() > 0.03:
-            edges.append(middle := (lo + hi) // 2)
-            pending += [(lo, middle), (middle, hi)]
-    return times.new_tensor(sorted(edges)) * (problem.duration / SCAN)

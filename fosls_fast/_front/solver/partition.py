@@ -117,12 +117,12 @@ class Partition:
                 self.levels |= {c: level.get(c.region, min(level.values())) for c in cells}
         return [child for child in (first, first + 1) if child in self.leaves]
 
-    def split_while(self, choose: Callable[[Cell], tuple[int, float] | None]) -> None:
+    def split_while(self, choose: Callable[[list[Cell]], tuple[int, float] | None]) -> None:
         """Split every box, and its parts, for which `choose` gives an axis and a cut."""
         pending = list(self.leaves)
         while pending:
             node = pending.pop()
-            if choice := choose(self.leaves[node][0]):
+            if choice := choose(self.leaves[node]):
                 pending += self.split(node, *choice)
 
     def contacts(self) -> Iterator[Contact]:

@@ -32,25 +32,27 @@ def first_partition(problem: Problem, tol: float) -> Partition:
     radii = np.array([radius for _, radius in layout.spheres])
     smallest = 1e-6 * np.ptp(problem.domain.bounds, axis=0)
 
-    def choose(cell: Cell) -> tuple[int, float] | None:
-        lo, hi = cell.lo, cell.hi
+    def choose(cells: list[Cell]) -> tuple[int, float] | None:
+        lo, hi = cells[0].lo, cells[0].hi
+        if d != 2 and (faces := _inner_faces(cells)):
+            return min(faces, key=lambda f: abs((f[1] - lo[f[0]]) / (hi - lo)[f[0]] - 0.5))
         near = np.linalg.norm(centres - centres.clip(lo, hi), axis=1) < radii * (1 - 1e-9)
         near &= 2 * radii < (hi - lo).max()
         held = corners[((lo <= corners) & (corners <= hi)).all(1)]
-        inner = [_inner(layout.planes(axis), cell, axis, 1e-6) for axis in range(d)]
-        if near.sum() > 1 or len(held) > 6:
-            spread = np.ptp(np.concatenate([held, centres[near].clip(lo, hi)]), axis=0)
-        elif d == 3 and False:
-            spread = (hi - lo) * [len(planes) > 0 for planes in inner]
-        else:
+        if near.sum() <= 1 and len(held) <= 6:
             return None
+        spread = np.ptp(np.concatenate([held, centres[near].clip(lo, hi)]), axis=0)
         axis = int((spread if spread.any() else hi - lo).argmax())
-        if hi[axis] - lo[axis] < smallest[axis]:
+        if (hi - lo)[axis] < smallest[axis]:
             return None
-        planes = inner[axis] if d == 3 else _inner(inner[axis], cell, axis, 0.2)
-        cuts = np.concatenate([planes, lo[axis] + (hi - lo)[axis] * np.linspace(0.3, 0.7, 41)])
+        # Near the middle, through a corner if one is there, and clear of the circles.
+        planes = (layout.planes(axis) - lo[axis]) / (hi - lo)[axis]
+        middle = abs(planes - 0.5) < 0.3
+        shares = np.concatenate([planes[middle], np.linspace(0.3, 0.7, 41)])
+        cuts = lo[axis] + (hi - lo)[axis] * shares
+        cuts[: middle.sum()] = layout.planes(axis)[middle]
         clearance = abs(cuts[:, None] - centres[near, axis]) / radii[near]
-        cost = abs((cuts - lo[axis]) / (hi - lo)[axis] - 0.5) - (np.arange(len(cuts)) < len(planes))
+        cost = abs(shares - 0.5) - (np.arange(len(cuts)) < middle.sum())
         return axis, float(cuts[(cost + 2 * (1.5 - clearance).clip(0, 0.6).sum(1)).argmin()])
 
     partition.split_while(choose)
@@ -92,7 +94,7 @@ def divide(stage: Stage, axes: dict[Cell, Iterable[int]]) -> bool:
     """Split the boxes of these cells along the given axes; False if all are too small."""
     partition, operator = stage.partition, stage.attempt.solution.system.operator
     d, changed = stage.problem.dimension, False
-    vertices = np.array([vertex.point for vertex in stage.singularities.vertices]).reshape(-1, d)
+    vertices = stage.singularities.points if d == 2 else np.empty((0, d))
     reach = abs(np.array(stage.problem.domain.bounds)).max(0)
     for node, cells in list(partition.leaves.items()):
         wanted = {int(axis): cell for cell in cells for axis in axes.get(cell, ())}
@@ -110,9 +112,15 @@ def divide(stage: Stage, axes: dict[Cell, Iterable[int]]) -> bool:
     return changed
 
 
-def _inner(cuts: np.ndarray, cell: Cell, axis: int, margin: float) -> np.ndarray:
-    fraction = (cuts - cell.lo[axis]) / (cell.hi - cell.lo)[axis]
-    return cuts[(margin < fraction) & (fraction < 1 - margin)]
+def _inner_faces(cells: list[Cell]) -> list[tuple[int, float]]:
+    """The axis and coordinate of each flat face, normal to an axis, that crosses these cells' box."""
+    lo, hi, faces = cells[0].lo, cells[0].hi, []
+    for facet in (facet for cell in cells for facet in cell.surface(3)):
+        axis = int(abs(facet.normal[0]).argmax())
+        at, margin = float(facet.x[0, axis]), 1e-9 * (hi - lo)[axis]
+        if (abs(facet.normal[:, axis]) == 1).all() and lo[axis] + margin < at < hi[axis] - margin:
+            faces.append((axis, at))
+    return faces
 
 
 def _data_breaks(operator: Operator, cell: Cell, axis: int) -> list[float]:

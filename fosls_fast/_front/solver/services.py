@@ -17,7 +17,7 @@ from ..._results.solution import Accuracy, Field, NotConverged, outflows
 from .adapt import Solver
 from .refine import refine
 from .resources import Exhausted, Resources
-from .transient import earliest_time
+from .schedule import earliest_time
 
 CPU = torch.device("cpu")
 

@@ -62,6 +62,8 @@ class Stage(ABC):
     where u does not; only the data say which, and the wrong scale hides errors of order one.
     """
 
+    least_factor = 0.01  # the least error that is believed, as a share of the gap to the twin
+
     def __init__(
         self, base: Operator, partition: Partition, resources: Resources, tol: float
     ) -> None:

@@ -43,6 +43,12 @@ class Part:
     def interior(self) -> Block:
         return self.blocks[0]
 
+    def sampler(self) -> Tensor:
+        """The matrix from the patch's weights to u at the interior points."""
+        pick = torch.zeros_like(self.interior.a[:, :1, :1])
+        pick[..., 0] = 1
+        return self.patch.matrix(self.interior.x, pick)
+
     @property
     def grounded(self) -> bool:
         """Whether any row fixes the level of u."""
@@ -150,12 +156,18 @@ class System:
     def _blocks(self, collocator: Collocator, patch: Patch) -> list[Block]:
         cell, degree = collocator.cell, collocator.degree
         n, rim = points_for(degree, len(cell.centre)), _rim_points(patch, degree)
+        rim = max(rim, n + rim // 2) if len(cell.centre) == 3 else rim  # walls have no traces
         inside = self.resources.cached((cell, n, "volume"), cell.quadrature, n)
         walls = self.resources.cached((cell, rim, "walls"), cell.walls, rim)
         return [collocator.interior(*inside), *collocator.walls(walls)]
 
 
 def _rim_points(patch: Patch, degree: int) -> int:
-    """Points along a cell's edge. Modes solve the equation, so only the edges can fix them."""
+    """Points each way on a cell's face. Modes solve the equation, so only faces can fix them.
+
+    In space the traces on faces cost more than the cells, and six faces have points to spare.
+    """
     d, modes = len(patch.centre), sum(map(len, patch.modes))
-    return points_for(degree, d) + (modes // 3 if d == 2 else round(modes**0.5 / 3))
+    if d < 3:
+        return points_for(degree, d) + modes // 3
+    return max(degree, round((((degree + 1) ** 2 + modes) / 4) ** 0.5))

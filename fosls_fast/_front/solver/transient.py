@@ -14,41 +14,36 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._lsq.slabs import Slabs
-from ..._physics.scales import Scales
 from ..._problems.data import At, evaluate
 from ..._problems.problems import Heat
 from ..._results.patchwork import History, Window
 from .check import Check, Snapshots
 from .collocation import Operator
-from .evolution import Evolution, data_edges
+from .evolution import Evolution
 from .partition import Partition
 from .resources import Exhausted, Resources
+from .schedule import Schedule
 from .stage import Attempt, Stage
 from .system import System
 
 RATIO = 50  # of a window's last time to its first
 
 
-def earliest_time(duration: float, scales: Scales) -> float:
-    """A thousandth of the duration or of the decay time across the domain, whichever is shorter."""
-    return 1e-3 * min(duration, scales.diffusion_time / math.pi**2)
-
-
 class Timeline:
-    """The stages of a transient, earliest first.
-
-    Errors count with t spread evenly, and spread logarithmically from `earliest`.
-    """
+    """The stages of a linear transient, earliest first."""
 
     def __init__(
-        self, base: Operator, partition: Partition, resources: Resources, tol: float
+        self,
+        base: Operator,
+        schedule: Schedule,
+        partition: Partition,
+        resources: Resources,
+        tol: float,
     ) -> None:
         assert isinstance(base.problem, Heat)
-        self.problem, self.duration = base.problem, base.problem.duration
+        self.problem, self.schedule, self.duration = base.problem, schedule, schedule.duration
         self.base, self.partition, self.resources, self.tol = base, partition, resources, tol
-        self.earliest = earliest_time(self.duration, base.scales)
-        self.edges = data_edges(self.problem)
-        span = self.duration / self.earliest
+        span = self.duration / schedule.earliest
         count = math.ceil(math.log(span, RATIO))
         ends = [self.duration / span ** (i / count) for i in range(count, -1, -1)]
         self.stages: list[Stage] = [Span(self, *pair) for pair in zip(ends, ends[1:], strict=False)]
@@ -62,7 +57,7 @@ class Timeline:
     def extend(self) -> None:
         """Give the times before the first window a window of their own."""
         old = self._first
-        if old.start < 1e-9 * self.earliest:
+        if old.start < 1e-9 * self.schedule.earliest:
             raise Exhausted("the first instants are too sharp to resolve")
         new = Span(self, old.start / RATIO, old.start)
         new.partition, new.size = old.partition.copy(), old.size
@@ -93,10 +88,8 @@ class Span(Stage):
 
     def measures(self, slabs: Slabs) -> tuple[Tensor, Tensor]:
         """The weights of the slabs' nodes in the even and the logarithmic measure."""
-        t, w, line = slabs.nodes, slabs.weights, self.timeline
-        counted = (t > self.start) | self.first
-        log = w / t / math.log(line.duration / line.earliest) * (t > max(self.start, line.earliest))
-        return w / line.duration * counted, log
+        even, log = self.timeline.schedule.measures(slabs)
+        return even * ((slabs.nodes > self.start) | self.first), log * (slabs.nodes > self.start)
 
     def initial(self, x: Tensor) -> Tensor:
         return evaluate(self.timeline.problem.initial, "initial", At(x)) - self.scales.offset
@@ -106,15 +99,16 @@ class Span(Stage):
         order = 3 + math.ceil(-math.log(self.tol) / 1.7)
         doublings = math.ceil(math.log2(self.end / self.start))
         steps = torch.arange(-3, doublings, dtype=torch.float64) / doublings
-        edges = torch.cat([self.start * (self.end / self.start) ** steps, self.timeline.edges])
+        edges = torch.cat(
+            [self.start * (self.end / self.start) ** steps, self.timeline.schedule.edges]
+        )
         edges = torch.cat([edges[edges < self.end], edges.new_tensor([self.end])]).unique()
         windows = [
             self._evolve(system, Slabs(edges, order - i)) for i, system in enumerate(systems)
         ]
         edges = windows[0][0].slabs.edges
         edges = edges[edges >= (0 if self.first else self.start)]
-        kept = torch.linspace(0, len(edges) - 1, min(len(edges), 32)).round().long()
-        sample = Slabs(torch.cat([edges[kept], edges.new_tensor([self.start])]).unique(), 2)
+        sample = self.timeline.schedule.sample(edges, self.start)
         times = sample.nodes.flatten()
         solution, twin = (
             self._snapshots(system, *window, times)

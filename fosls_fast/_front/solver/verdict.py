@@ -71,7 +71,7 @@ def _share(stage: Stage, attention: Tensor, flux_size: float) -> Share:
     # solution's error is that part of the gap between them, summed as a geometric series.
     before = check.twin_residual @ attention @ check.fineness
     ratio = min(math.sqrt(by_cell @ check.fineness / (before + TINY)), 0.75)
-    factor = max(SAFETY * ratio / (1 - ratio), 0.01)
+    factor = max(SAFETY * ratio / (1 - ratio), stage.least_factor)
     gap = math.sqrt(check.gap @ attention)
     # Twins agree on what the rows cannot see, so the residual and its gain set a floor.
     floor = FLOOR * check.gain * math.sqrt(by_cell @ check.fineness**2)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._lsq.patch import Patch
 from ..._lsq.slabs import Slabs
-from ..._physics.singular import Poles, Powers
+from ..._physics.singular import Poles, Powers, Ridges
 from ..codec import LAYOUT, REAL, Array, Either, Many, Record, Sizes, require, whole
 from ..patchwork import History, Mosaic, Patchwork, Window
 
@@ -19,9 +19,14 @@ MAX_ORDER = 64  # of the polynomials in time
 
 def _check_powers(modes: Powers, sizes: Sizes) -> None:
     which = modes.terms.numpy()[:, 0]
-    require(sizes["d"] == 2, "powers belong in the plane")
+    require(sizes["d"] > 1, "powers need a plane")
     require(0 <= which.min() <= which.max() < sizes["V"], "a term has no centre")
     require(sizes["V"] <= 64 * sizes["m"], "nearly all centres have no term")
+
+
+def _check_ridges(modes: Ridges, sizes: Sizes) -> None:
+    fits = sizes["d"] == 3 and len(modes.along) == len(modes.powers.centres)
+    require(fits, "ridges belong in space, with a direction for each centre")
 
 
 def _check_poles(modes: Poles, sizes: Sizes) -> None:
@@ -89,12 +94,18 @@ POWERS = Record(
     "powers",
     Powers,
     {
-        "centres": Array("V", 2),
-        "g": Array("V", 2, 2),
-        "conductivity": Array("V", 2, 2),
+        "centres": Array("V", "d"),
+        "g": Array("V", 2, "d"),
+        "conductivity": Array("V", "d", "d"),
         "terms": Array("m", 5),
     },
     _check_powers,
+)
+RIDGES = Record(
+    "ridges",
+    Ridges,
+    {"powers": POWERS, "along": Array(..., 3), "order": whole(1, MAX_ORDER)},
+    _check_ridges,
 )
 POLES = Record("poles", Poles, {"centres": Array("m", 3), "resistivity": Array(3, 3)}, _check_poles)
 PATCH = Record(
@@ -105,7 +116,7 @@ PATCH = Record(
         "frequencies": Array("M", "d"),
         "phases": Array("M"),
         "outputs": whole(2, 4),
-        "modes": Many(Either(POWERS, POLES)),
+        "modes": Many(Either(POWERS, RIDGES, POLES)),
     },
     _check_patch,
 )

@@ -1,0 +1,172 @@
+"""Transients whose operator changes with u or with time, by implicit steps.
+
+Each step of the fourth-order backward difference formula is one shifted steady problem,
+linearised about the extrapolated solution. The steps follow a fixed smooth grid rather than a
+local error control, which would mistake the fitting error of each step for an error in time.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._lsq.slabs import Slabs
+from ..._problems.data import At, evaluate
+from ..._problems.problems import Heat
+from ..._results.patchwork import History, Patchwork, Window
+from .check import Check, Snapshots
+from .collocation import Operator, State
+from .evolution import MOST_SHAPES
+from .partition import Partition
+from .resources import Exhausted, Resources
+from .schedule import Schedule
+from .stage import Attempt, Stage
+from .steady import Blend
+from .system import System
+
+ORDER = 4
+
+
+class March(Stage):
+    """The whole duration on one partition. The twin takes longer steps as well."""
+
+    least_factor = 0.6  # (1 / 0.7)^ORDER - 1 ≈ 3 of the solution's error in time make the gap
+
+    def __init__(
+        self,
+        base: Operator,
+        schedule: Schedule,
+        partition: Partition,
+        resources: Resources,
+        tol: float,
+    ) -> None:
+        assert isinstance(base.problem, Heat)
+        self.heat, self.schedule = base.problem, schedule
+        self.density, self.before = 5.0, math.inf  # steps for each factor e of time; the last error
+        end = self.schedule.duration
+        base = dataclasses.replace(base, shift=1 / end, time=0.0, state=self._initial, ridge=1e-13)
+        self.offset = base.scales.offset
+        super().__init__(base, partition, resources, tol)
+
+    def advance(self) -> None:
+        goal = max(self.tol, 0.03 * self.error)
+        stalled = self.error > 0.5 * self.before and self.error < 0.03
+        self.density = max(self.density * (1.4 if stalled else 1), 0.9 * goal ** (-1 / ORDER))
+        self.before = self.error
+        super().advance()
+
+    def _attempt(self, operator: Operator) -> Attempt:
+        windows = [self._march(operator, coarser) for coarser in (0, 1)]
+        sample = self.schedule.sample(windows[0].slabs.edges, 0.0)
+        times = sample.nodes.flatten()
+        solution, twin = (
+            Snapshots(self.system(operator, i), w.weights(times), times, w.weights(times, True))
+            for i, w in enumerate(windows)
+        )
+        solution, twin = (dataclasses.replace(s, exact=True) for s in (solution, twin))
+        even, log = (weights.flatten() for weights in self.schedule.measures(sample))
+        field = History((windows[0],), times.new_tensor([self.schedule.duration]), self.offset)
+        return Attempt(field, solution, Check.of(solution, twin), even, log, times < 0)
+
+    def _initial(self, x: Tensor) -> Tensor:
+        jets = x.new_zeros(len(x), 1 + x.shape[1], 1 + x.shape[1])
+        jets[:, 0, 0] = evaluate(self.heat.initial, "initial", At(x)) - self.offset
+        return jets
+
+    def _march(self, operator: Operator, coarser: int) -> Window:
+        times = self.schedule.steps(self.density * 0.7**coarser)
+        system = self.system(operator, coarser)
+        x = [part.interior.x for part in system.parts]
+        samplers = [part.sampler() for part in system.parts]
+        values = [torch.cat([self._initial(points)[:, 0, 0] for points in x])]
+        size = self.size or max(values[0].std().item(), self.scales.spread)
+        steps: list[list[Tensor]] = []
+        for k in range(1, len(times)):
+            first = max(k - ORDER, 0)
+            *past, shift = _lagrange(times[first : k + 1], times[k], rate=True)
+            memory = -sum(c * u for c, u in zip(past, values[first:], strict=True))
+            guess: State = self._initial
+            if steps:
+                known = times[max(k - 3, 1) if k > ORDER else k - 1 : k]
+                shares = _lagrange(known, times[k]).tolist()
+                cells = zip(*steps[-len(known) :], strict=True)
+                weights = [sum(c * w for c, w in zip(shares, cell, strict=True)) for cell in cells]
+                guess = self._state(system, weights)
+            step = dataclasses.replace(operator, shift=shift, time=times[k])
+            for _ in range(8 if self.problem.nonlinear else 1):
+                system = self._linearised(step, guess, coarser)
+                weights = system.solve(_targets(system, memory))
+                u = torch.cat([s @ w for s, w in zip(samplers, weights, strict=True)])[:, 0]
+                change = (u - guess(torch.cat(x))[:, 0, 0]).square().mean().sqrt()
+                guess = self._state(system, weights)
+                if change**2 <= 0.03 * self.density**-ORDER * max(size, u.std().item()) ** 2:
+                    break
+            steps.append(weights), values.append(u)
+        return _window(system, times, steps, self.tol)
+
+    def _state(self, system: System, weights: list[Tensor]) -> State:
+        return Blend(((1.0, Patchwork(system.mosaic, tuple(weights), self.offset)),))
+
+    def _linearised(self, operator: Operator, state: State, coarser: int) -> System:
+        """Ripples near a sharp front may leave the range of u in which the data make sense."""
+
+        def clipped(x: Tensor) -> Tensor:
+            jets = state(x)
+            jets[:, 0, 0].clamp_(self.scales.least - self.offset, self.scales.most - self.offset)
+            return jets
+
+        for about in (state, clipped):
+            try:
+                return self.system(dataclasses.replace(operator, state=about), coarser)
+            except ValueError as error:
+                if not self.problem.nonlinear:
+                    raise
+                cause = error
+        raise Exhausted(f"the step to t = {operator.time:.3g} fails: {cause}")
+
+
+def _targets(system: System, memory: Tensor) -> list[list[Tensor]]:
+    """The data of a step in which u_t = shift·u - memory."""
+    targets = [[block.target(None) for block in part.blocks] for part in system.parts]
+    pieces = memory.split([len(part.interior.x) for part in system.parts])
+    for part, target, piece in zip(system.parts, targets, pieces, strict=True):
+        target[0][:, 0, 0] += part.interior.rate * piece
+    return targets
+
+
+def _lagrange(nodes: np.ndarray, t: float, rate: bool = False) -> np.ndarray:
+    """The weights of values at `nodes` that give their polynomial at t, or its derivative."""
+    unit = abs(nodes - t).max() or 1.0
+    powers = ((nodes - t) / unit) ** np.arange(len(nodes))[:, None]
+    return np.linalg.solve(powers, np.eye(len(nodes))[int(rate)]) / unit**rate
+
+
+def _window(system: System, times: np.ndarray, steps: list[list[Tensor]], tol: float) -> Window:
+    """The steps' weights as a few shapes, with amplitudes interpolated between the steps."""
+    weights = [torch.cat(cell, 1) for cell in zip(*steps, strict=True)]
+    values = torch.cat(
+        [
+            p.patch.jets(p.interior.x, w, False)[:, 0]
+            for p, w in zip(system.parts, weights, strict=True)
+        ]
+    )
+    if not values.isfinite().all():
+        raise Exhausted("the solution blows up")
+    u, flux = values[:, 0], values[:, 1:].flatten(0, 1)
+    values = torch.cat([part / part.norm().clamp(min=1e-300) for part in (u, flux)])
+    _, sizes, right = torch.linalg.svd(values, full_matrices=False)
+    right = right[: min(max(int((sizes > 1e-5 * tol).sum()), 1), MOST_SHAPES)].T
+    slabs, known = Slabs(torch.from_numpy(times), ORDER + 1), times[1:]
+    amplitudes = right.new_empty(*slabs.nodes.shape, right.shape[1])
+    for k, j in itertools.product(*map(range, slabs.nodes.shape)):
+        # The first steps are of low order, and may start from a jump: join them with lines.
+        count = ORDER + 1 if k >= ORDER else 2
+        first = min(max(k - count // 2, 0), len(known) - count)
+        shares = _lagrange(known[first : first + count], slabs.nodes[k, j].item())
+        amplitudes[k, j] = torch.from_numpy(shares) @ right[first : first + count]
+    return Window(system.mosaic, tuple(w @ right for w in weights), slabs, amplitudes)

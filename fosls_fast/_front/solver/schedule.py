@@ -1,0 +1,92 @@
+"""The times of a transient that matter: how errors are weighted, and where the data are busy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._lsq.slabs import Slabs
+from ..._physics.scales import Scales
+from ..._problems.conditions import Robin
+from ..._problems.data import At, evaluate
+from ..._problems.problems import Heat
+
+SCAN = 8192  # times at which the data are searched for pulses
+
+
+def earliest_time(duration: float, scales: Scales) -> float:
+    """A thousandth of the duration or of the decay time across the domain, whichever is shorter."""
+    return 1e-3 * min(duration, scales.diffusion_time / math.pi**2)
+
+
+class Schedule:
+    """Errors count with t spread evenly, and spread logarithmically from `earliest`.
+
+    `edges` cut the duration into slabs on which a dense scan finds the data smooth, so that no
+    pulse is missed. `steady_operator` is false if a Robin coefficient changes with time.
+    """
+
+    def __init__(self, problem: Heat, scales: Scales) -> None:
+        self.duration, self.earliest = problem.duration, earliest_time(problem.duration, scales)
+        scans = list(_scan(problem))
+        self.steady_operator = all((v == v[0]).all() for is_h, v in scans if is_h)
+        edges, pending = [0], [(0, SCAN)] if scans else []
+        samples = torch.cat([values for _, values in scans] or [torch.empty(0)], -1)
+        while pending:
+            lo, hi = pending.pop()
+            quartics = np.polynomial.legendre.legvander(np.linspace(-1, 1, hi - lo), 4)
+            basis, piece = torch.linalg.qr(torch.from_numpy(quartics)).Q, samples[lo:hi]
+            if hi - lo > 8 and (piece - basis @ (basis.T @ piece)).abs().max() > 0.03:
+                edges.append(middle := (lo + hi) // 2)
+                pending += [(lo, middle), (middle, hi)]
+        self.edges = torch.tensor(sorted(edges), dtype=torch.float64) * (self.duration / SCAN)
+
+    def measures(self, slabs: Slabs) -> tuple[Tensor, Tensor]:
+        """The weights of the slabs' nodes in the even and the logarithmic measure."""
+        t, w = slabs.nodes, slabs.weights
+        log = w / t / math.log(self.duration / self.earliest) * (t > self.earliest)
+        return w / self.duration, log
+
+    def sample(self, edges: Tensor, start: float) -> Slabs:
+        """A few times at which to check a solution, as dense as the `edges` it was found on."""
+        kept = torch.linspace(0, len(edges) - 1, min(len(edges), 32)).round().long()
+        return Slabs(torch.cat([edges[kept], edges.new_tensor([start])]).unique(), 2)
+
+    def steps(self, density: float) -> np.ndarray:
+        """Times from 0 with `density` steps for each factor e, and more where the data are busy."""
+        edges = np.append(self.edges.numpy(), self.duration)
+        widths, times = np.minimum(np.diff(edges), self.duration / 3), [0.0]
+        while times[-1] < self.duration:
+            away = np.maximum(edges[:-1] - times[-1], times[-1] - edges[1:]).clip(0)
+            times.append(
+                times[-1] + min(times[-1] + self.earliest, (widths + away).min()) / density
+            )
+        grid = np.interp(self.duration, times[-2:], [len(times) - 2, len(times) - 1])
+        return np.interp(np.linspace(0, grid, len(times)), np.arange(len(times)), times)
+
+
+def _scan(problem: Heat) -> Iterator[tuple[bool, Tensor]]:
+    """Each datum that is a function, at a few points and all times, and whether it is Robin's h."""
+    times = (torch.arange(SCAN, dtype=torch.float64) + 0.5) / SCAN * problem.duration
+    layout = problem.layout
+
+    def scan(datum: object, name: str, points: np.ndarray) -> Tensor:
+        assert callable(datum)
+        x = torch.tensor(np.unique(points, axis=0))
+        values = evaluate(datum, name, At(x.repeat(SCAN, 1), times.repeat_interleave(len(x))))
+        return values.reshape(SCAN, -1) / values.abs().max().clamp(min=1e-300)
+
+    for region in layout.present:
+        if callable(source := problem.media[region].source):
+            inside, _ = layout.quadrature(*problem.domain.bounds, region, 4)
+            yield False, scan(source, "source", inside[:: len(inside) // 16 + 1])
+    for facet in layout.sample_boundary(8 * len(problem.boundary), 0):
+        condition = problem.boundary[str(facet.side)]
+        for name, datum in vars(condition).items():
+            if callable(datum):
+                values = scan(datum, f"{type(condition).__name__}'s {name}", facet.x)
+                yield isinstance(condition, Robin) and name == "h", values
