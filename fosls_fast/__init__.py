@@ -1,5 +1,6 @@
 """Neural least-squares solvers for diffusion and heat conduction."""
 
+from ._front.fit import Fit, fit
 from ._front.load import load
 from ._front.losses.custom import Residual, ResidualLoss
 from ._front.losses.eigenframe import EigenframeLoss
@@ -9,6 +10,7 @@ from ._front.plot import plot
 from ._front.pretrain import pretrain
 from ._front.sampling import sample, sample_boundary
 from ._front.solve import solve
+from ._front.surrogate import surrogate
 from ._front.train import History, train
 from ._kernels import MLP, Jet, Sine, backend_info, jet
 from ._physics.given import Ansatz
@@ -20,6 +22,7 @@ from ._problems.measured import Gridded, Scattered
 from ._problems.points import Grid
 from ._problems.problems import Diffusion, Heat, Material
 from ._results.solution import NotConverged, Solution
+from ._results.surrogate import Surrogate
 
 __all__ = [
     "MLP",
@@ -31,6 +34,7 @@ __all__ = [
     "Disk",
     "EigenframeLoss",
     "FieldAligned",
+    "Fit",
     "FoslsLoss",
     "Grid",
     "Gridded",
@@ -52,7 +56,9 @@ __all__ = [
     "Scattered",
     "Sine",
     "Solution",
+    "Surrogate",
     "backend_info",
+    "fit",
     "jet",
     "load",
     "plot",
@@ -60,5 +66,6 @@ __all__ = [
     "sample",
     "sample_boundary",
     "solve",
+    "surrogate",
     "train",
 ]

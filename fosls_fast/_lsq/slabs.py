@@ -51,12 +51,17 @@ class Slabs:
         """The squared size [K] of the last two coefficients: what the slabs fail to resolve."""
         return (_gauss(self.order)[2][-2:] @ values).square().sum((1, 2)) / (2 * self.order)
 
+    def locate(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """The slab of each time, and the weights [len(t), order] of its nodes there."""
+        slab = torch.bucketize(t.contiguous(), self.edges[1:-1])
+        return slab, self._basis(2 * (t - self.edges[slab]) / self.widths[slab] - 1)
+
     def interpolate(self, values: Tensor, t: Tensor, rate: bool = False) -> Tensor:
         """[len(t), k]: the values at t, or their derivatives."""
         if rate:
             values = _gauss(self.order)[3] @ values * (2 / self.widths)[:, None, None]
-        slab = torch.bucketize(t.contiguous(), self.edges[1:-1])
-        basis = self._basis(2 * (t - self.edges[slab]) / self.widths[slab] - 1).to(values.dtype)
+        slab, basis = self.locate(t)
+        basis = basis.to(values.dtype)
         result = values.new_empty(len(t), values.shape[2])
         for i in slab.unique().tolist():
             result[slab == i] = basis[slab == i] @ values[i]

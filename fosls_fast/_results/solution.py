@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class NotConverged(RuntimeError):  # noqa: N818
     """The tolerance was missed. `solution` is the best one found, or None if there was none."""
 
-    def __init__(self, message: str, solution: Solution | None = None) -> None:
+    def __init__(self, message: str, solution: Any = None) -> None:
         super().__init__(message)
         self.solution = solution
 
@@ -172,33 +172,10 @@ class Solution:
         return None if times is None else times.flatten().tolist()
 
     def _times(self, t: Any) -> Tensor | None:
-        if self.duration is None:
-            if t is not None:
-                raise TypeError("t was given, but this solution is steady")
-            return None
-        if t is None:
-            raise TypeError(f"t is missing: this solution has times from 0 to {self.duration:g}")
-        times = as_float64(t, "t")
-        slack = 1e-6 * self.duration  # the end of the span, rounded to float32
-        outside = ~((times >= -slack) & (times <= self.duration + slack))
-        if outside.any():
-            raise ValueError(
-                f"t = {times[outside][0].item()} is outside the span from 0 to {self.duration:g}"
-            )
-        return times.clamp(0, self.duration)
+        return as_times(t, self.duration)
 
     def _evaluate(self, x: Any, t: Any, columns: slice) -> Tensor:
-        d = self.layout.domain.dimension
-        x, times = as_points(x, d), self._times(t)
-        if times is not None:
-            if times.numel() != 1 and len(x) == 1:
-                x = x.expand(times.numel(), d)
-            if times.numel() not in (1, len(x)) or times.squeeze().ndim > 1:
-                raise ValueError(f"t must be a number or [{len(x)}], got {list(times.shape)}")
-            times = times.reshape(-1).expand(len(x))
-        for block in x.split(BLOCK):
-            require_inside(self.layout, block)
-        return evaluate(self.field, x, times, columns)
+        return evaluate(self.field, *as_query(self.layout, self.duration, x, t), columns)
 
 
 def _estimates(solution: Solution) -> Accuracy:
@@ -241,6 +218,41 @@ def as_points(x: Any, dimension: int, name: str = "x") -> Tensor:
     if points.ndim != 2 or points.shape[1] != dimension:
         raise ValueError(f"{name} must have shape [N, {dimension}], got {list(points.shape)}")
     return points
+
+
+def as_times(t: Any, duration: float | None) -> Tensor | None:
+    """Times as users give them, checked against a duration that is None if steady."""
+    if duration is None:
+        if t is not None:
+            raise TypeError("t was given, but this solution is steady")
+        return None
+    if t is None:
+        raise TypeError(f"t is missing: this solution has times from 0 to {duration:g}")
+    times = as_float64(t, "t")
+    slack = 1e-6 * duration  # the end of the span, rounded to float32
+    outside = ~((times >= -slack) & (times <= duration + slack))
+    if outside.any():
+        raise ValueError(
+            f"t = {times[outside][0].item()} is outside the span from 0 to {duration:g}"
+        )
+    return times.clamp(0, duration)
+
+
+def as_query(
+    layout: Layout, duration: float | None, x: Any, t: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Points [N, d] of the domain and their times [N]. One point stands for as many as t has."""
+    d = layout.domain.dimension
+    x, times = as_points(x, d), as_times(t, duration)
+    if times is not None:
+        if times.numel() != 1 and len(x) == 1:
+            x = x.expand(times.numel(), d)
+        if times.numel() not in (1, len(x)) or times.squeeze().ndim > 1:
+            raise ValueError(f"t must be a number or [{len(x)}], got {list(times.shape)}")
+        times = times.reshape(-1).expand(len(x))
+    for block in x.split(BLOCK):
+        require_inside(layout, block)
+    return x, times
 
 
 def require_inside(layout: Layout, x: Tensor) -> None:

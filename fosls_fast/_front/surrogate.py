@@ -1,0 +1,185 @@
+"""`surrogate`: one model of u over ranges of parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+
+from .._problems.data import whole
+from .._problems.problems import Problem
+from .._results.solution import NotConverged
+from .._results.surrogate import MOST_PARAMETERS, Parameter, Surrogate, coordinates
+from .families.family import Family, interval, named, same_geometry, tolerance
+from .families.regression import Regression, Series, logarithmic
+from .families.samples import Sample
+from .families.shapes import Shapes
+from .solver.resources import Exhausted, Resources
+
+MOST_SOLVES = (500, 2500, 5000)  # for 1, 2 and 3 parameters
+# Parts of tol: for a direct solve, for the mosaic and slabs, and for the worst check.
+SOLVES, SHAPES, CHECKS = 0.05, 0.15, 0.5
+
+
+def surrogate(
+    make_problem: Callable[..., Problem],
+    ranges: Mapping[str, tuple[float, float]],
+    tol: float = 1e-4,
+    *,
+    seed: int = 0,
+    max_seconds: float = 1800.0,
+) -> Surrogate:
+    """One model, `model(x, k=23.0)`, of the solutions of `make_problem(k=...)` over `ranges`.
+
+    Its error, as `solve` measures it, is below `tol` for any values in the ranges. The model is
+    fitted to direct solves, and returned once it predicts a batch of fresh ones.
+
+    Args:
+        ranges: (low, high) for one to three parameters of the coefficients and data.
+
+    Raises:
+        NotConverged: if a solve fails, or `tol` is out of reach. Its `.solution` is the best
+            surrogate that was checked, if there is one.
+        ValueError: if a parameter changes the domain, a material's region or the duration.
+    """
+    parameters = []
+    for name, pair in named(ranges, "ranges", '{"k": (1.0, 100.0)}', MOST_PARAMETERS).items():
+        low, high = interval(pair, f"ranges[{name!r}]")
+        if not math.isfinite(high - low):
+            raise ValueError(f"ranges[{name!r}] must be finite, got {pair}")
+        parameters.append(Parameter(name, low, high, math.inf))
+    family = Family(make_problem, ranges, max_seconds)
+    with torch.no_grad():
+        builder = Builder(family, tuple(parameters), tolerance(tol), whole(seed, "seed", 0))
+        try:
+            return builder.run()
+        except Exhausted as stop:
+            raise NotConverged(builder.explain(str(stop)), builder.best) from None
+
+
+class Builder:
+    """Fits the samples so far, checks the fit on a fresh batch, and adds that batch if it fails."""
+
+    def __init__(
+        self, family: Family, parameters: tuple[Parameter, ...], tol: float, seed: int
+    ) -> None:
+        self.family, self.linear, self.tol, self.seed = family, parameters, tol, seed
+        self.wide = tuple(map(logarithmic, parameters))
+        self.sobol = torch.quasirandom.SobolEngine(len(parameters), scramble=True, seed=seed)
+        self.corners = np.array([*itertools.product(*((p.low, p.high) for p in parameters))])
+        self.first = self._problem(self.corners[0])
+        if self.first.duration is not None and "t" in family.names:
+            raise ValueError("ranges names 't', which is the time of a Heat problem; rename it")
+        self.resources = Resources(seed, torch.device("cpu"), family.max_seconds)
+        self.shapes = Shapes(self.first, SHAPES * tol, self.resources)
+        self.best: Surrogate | None = None
+        self.worst = self.corners[0]
+
+    def run(self) -> Surrogate:
+        n = len(self.linear)
+        pairs = zip(self.linear, self.wide, strict=True)
+        parameters = tuple(p if p.low <= 0 <= p.high else wide for p, wide in pairs)
+        batch = self._solve(np.concatenate([self.corners, self._draw(parameters, 4 * n + 4)]))
+        while True:
+            self.shapes.add(batch)
+            model, series = self._fit(parameters)
+            parameters, count = series.parameters, len(self.shapes.samples)
+            hopeful = series.score < CHECKS * self.tol and series.errors.max() < 3 * self.tol
+            batch = self._solve(self._draw(parameters, max(8 * n * hopeful, 4 * n, count // 4)))
+            errors = [self._error(model, sample) + sample.error for sample in batch]
+            model = dataclasses.replace(
+                model, error_estimate=max(errors), solves=count + len(batch)
+            )
+            if hopeful and model.error_estimate <= CHECKS * self.tol:
+                return model
+            if self.best is None or model.error_estimate < self.best.error_estimate:
+                self.best, self.worst = model, batch[int(np.argmax(errors))].values
+            if model.solves > MOST_SOLVES[n - 1]:
+                raise Exhausted(f"{model.solves} solves were not enough")
+
+    def explain(self, reason: str) -> str:
+        if self.best is None:
+            return f"no surrogate was reached because {reason}"
+        return (
+            f"the surrogate stopped short of tol = {self.tol:g} because {reason}. Its largest "
+            f"error was {self.best.error_estimate:.1e}, at {self.family.describe(self.worst)}. If "
+            "u jumps or kinks in a parameter, split the range there; otherwise narrow the ranges, "
+            "loosen tol or raise max_seconds. The best surrogate is this error's .solution"
+        )
+
+    def _draw(self, parameters: tuple[Parameter, ...], count: int) -> np.ndarray:
+        """Values [count, n], dense near the ends as Chebyshev series need.
+
+        Some are spread linearly or logarithmically instead, so that a coordinate which squeezes
+        part of the range is still checked there.
+        """
+        shares = (self.sobol.draw(count, dtype=torch.float64) * math.pi / 2).sin().square()
+        kinds = itertools.cycle([parameters, self.wide, parameters, self.linear, *[parameters] * 3])
+        return np.array(
+            [
+                [p.value(share) for p, share in zip(kind, row, strict=True)]
+                for row, kind in zip(shares.tolist(), kinds, strict=False)
+            ]
+        )
+
+    def _problem(self, values: np.ndarray) -> Problem:
+        try:
+            return self.family.problem(values)
+        except Exception as error:
+            error.add_note(f"raised by make_problem at {self.family.describe(values)}")
+            raise
+
+    def _solve(self, batch: np.ndarray) -> list[Sample]:
+        problems, samples = [self._problem(values) for values in batch], []
+        for values, problem in zip(batch, problems, strict=True):
+            if not same_geometry(problem, self.first):
+                raise ValueError(
+                    "make_problem changes the domain, a material's region or the duration between "
+                    f"{self.family.describe(self.corners[0])} and {self.family.describe(values)}; "
+                    "a surrogate's parameters may change only coefficients and data"
+                )
+        for values, problem in zip(batch, problems, strict=True):
+            where, tol = self.family.describe(values), SOLVES * self.tol
+            try:
+                solver = self.family.solver(problem, tol, self.seed)
+                solution = solver.converge()
+            except NotConverged as error:
+                self.resources.check_time()
+                raise Exhausted(f"the solve at {where} failed ({error})") from None
+            except ValueError as error:
+                error.add_note(f"raised by the solve at {where}")
+                raise
+            samples.append(Sample(values, solution, solver.timeline and solver.timeline.earliest))
+        # A constant has no size of its own to measure errors against: it borrows the least.
+        known = [s.sizes for s in (*self.shapes.samples, *samples) if not s.constant]
+        for sample in (s for s in samples if s.constant):
+            least = torch.stack(known).amin(0) if known else sample.sizes + (sample.level or 1.0)
+            sample.sizes = least.clamp(min=1e-10 * sample.level / self.tol)
+        return samples
+
+    def _fit(self, parameters: tuple[Parameter, ...]) -> tuple[Surrogate, Series]:
+        shapes, slabs = self.shapes, self.shapes.slabs
+        amplitudes = shapes.amplitudes
+        attention = torch.stack([sample.attention(slabs) for sample in shapes.samples])
+        totals = attention.sum(1)
+        metric = (attention / totals[:, None]).mean(0).sqrt().repeat_interleave(amplitudes.shape[2])
+        values = torch.from_numpy(np.stack([sample.values for sample in shapes.samples]))
+        regression = Regression(
+            values, amplitudes.flatten(1), totals.sqrt(), metric, 0.03 * self.tol
+        )
+        series = regression.search(parameters, self.resources.check_time)
+        nodes = (1, 1) if slabs is None else slabs.nodes.shape
+        coefficients = regression.coefficients(series).reshape(len(series.degrees), *nodes, -1)
+        parts = coefficients, shapes.mosaic, shapes.weights(shapes.basis), slabs
+        return Surrogate(series.parameters, series.degrees, *parts, math.inf, 0), series
+
+    def _error(self, model: Surrogate, sample: Sample) -> float:
+        """The model's relative error, on the sample's own rule."""
+        x, w, u = sample.rule()
+        z = coordinates(model.parameters, torch.from_numpy(sample.values)[None])
+        gap = model.snapshots(x, sample.times, z) - u
+        return math.sqrt(w @ gap.square() @ sample.attention(sample.slabs))
