@@ -140,6 +140,12 @@ class Factorisation:
         ]
 
 
+def least_squares(matrix: Tensor, load: Tensor, ridge: float = 1e-14) -> Tensor:
+    """The solution for one element that shares nothing."""
+    element = Element(matrix, [], ridge)
+    return element.substitute(element.reduce(load)[0], {}) / element.norms[:, None]
+
+
 def _offsets(sizes: Traces, start: int) -> dict[Hashable, int]:
     offsets = {}
     for key, size in sizes.items():

@@ -15,7 +15,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..._lsq.frontal import Element
 from ..._lsq.slabs import Slabs
 from ..._physics.residuals import capacity
 from ..._results.patchwork import Window
@@ -79,21 +78,6 @@ class Evolution:
             if not coarse.any() or len(weights) > MOST_SLABS:
                 return Window(self.system.mosaic, tuple(self.shapes), slabs, amplitudes)
             slabs = slabs.bisect(coarse)
-
-    def fit_initial(self) -> list[Tensor]:
-        """The weights [size, 1] with which each patch's sines come closest to the initial data."""
-        fits = []
-        for part, sampler, root, values in zip(
-            self.system.parts,
-            self.samplers,
-            self.root.split(self.counts),
-            self.initial.split(self.counts),
-            strict=True,
-        ):
-            sines = Element(sampler[:, : len(part.patch.phases)] * root, [], 1e-14)
-            fit = sines.substitute(sines.reduce(values)[0], {}) / sines.norms[:, None]
-            fits.append(torch.nn.functional.pad(fit, (0, 0, 0, part.patch.size - len(fit))))
-        return fits
 
     def _reduced(self, slabs: Slabs, signals: Tensor) -> tuple[Tensor, Tensor]:
         """Solves h a' + (1 - s·h) a = d. Returns a, and the amplitudes of all shapes."""

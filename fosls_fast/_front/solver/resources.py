@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 T = TypeVar("T")
-FACTOR_BYTES = 2 << 30  # the QR factors of one system
+FACTOR_BYTES = 4 << 30  # the QR factors of one system
 CACHE_BYTES = 1 << 30
 
 

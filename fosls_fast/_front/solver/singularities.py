@@ -75,7 +75,9 @@ class Singularities:
             corner, close = self.corners.all[own[k]], distance[k] < 0.15
             # In space each term costs a polynomial along the edge, so only the worst are kept.
             highest = (
-                (1.1 + degree / 4 if close else 2.1) if self.d < 3 else (2.1 if close else 1.1)
+                (1.1 + degree / 4 if close else 2.1)
+                if self.d < 3
+                else ((2.1 if len(corner.site.sectors) == 1 else 1.5) if close else 1.1)
             )
             terms = [(*t, part) for t in corner.terms if t[0].real < highest for part in (0, 1)]
             if not terms or (cut := self._free_ray(cell, corner)) is None:

@@ -170,4 +170,4 @@ def _rim_points(patch: Patch, degree: int) -> int:
     d, modes = len(patch.centre), sum(map(len, patch.modes))
     if d < 3:
         return points_for(degree, d) + modes // 3
-    return max(degree, round((((degree + 1) ** 2 + modes) / 4) ** 0.5))
+    return degree + round((modes / 5) ** 0.5)

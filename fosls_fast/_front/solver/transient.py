@@ -7,12 +7,14 @@ and a horizon of many decay times costs a few more windows.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._lsq.frontal import least_squares
 from ..._lsq.slabs import Slabs
 from ..._problems.data import At, evaluate
 from ..._problems.problems import Heat
@@ -24,7 +26,7 @@ from .partition import Partition
 from .resources import Exhausted, Resources
 from .schedule import Schedule
 from .stage import Attempt, Stage
-from .system import System
+from .system import Part, System
 
 RATIO = 50  # of a window's last time to its first
 
@@ -103,35 +105,80 @@ class Span(Stage):
             [self.start * (self.end / self.start) ** steps, self.timeline.schedule.edges]
         )
         edges = torch.cat([edges[edges < self.end], edges.new_tensor([self.end])]).unique()
-        windows = [
-            self._evolve(system, Slabs(edges, order - i)) for i, system in enumerate(systems)
-        ]
-        edges = windows[0][0].slabs.edges
+        windows = [self._evolve(s, Slabs(edges, order - i)) for i, s in enumerate(systems)]
+        fits = [[self._fit(part) for part in system.parts] for system in systems]
+        edges = windows[0].slabs.edges
         edges = edges[edges >= (0 if self.first else self.start)]
         sample = self.timeline.schedule.sample(edges, self.start)
         times = sample.nodes.flatten()
-        solution, twin = (
-            self._snapshots(system, *window, times)
-            for system, window in zip(systems, windows, strict=True)
-        )
+        solution, twin = map(functools.partial(self._snapshots, times), systems, windows, fits)
         even, log = (pad(weights.flatten(), (0, 1)) for weights in self.measures(sample))
         early = pad(times < self.start, (0, 1))
-        return Attempt(windows[0][0], solution, Check.of(solution, twin), even, log, early)
+        attempt = Attempt(windows[0], solution, Check.of(solution, twin), even, log, early)
+        return self._bridged(attempt, sample, fits[0]) if self.first else attempt
+
+    def _bridged(self, attempt: Attempt, sample: Slabs, fit: list[Tensor]) -> Attempt:
+        """The first instants as a line from the initial data, for as long as the twins disagree.
+
+        No partition resolves a quench down to t = 0, and there the patches ring without bound.
+        """
+        check, window, parts = attempt.check, attempt.field, attempt.solution.system.parts
+        size = self.size or math.sqrt(check.variance.max())
+        allowed = max(10 * self.tol * size, 3 * math.sqrt(check.gap[~attempt.early].max())) ** 2
+        if not (bad := attempt.early & (check.gap > allowed)).any():
+            return attempt
+        end = sample.edges[1 + int(bad.nonzero().max()) // sample.order]
+        kept = int((window.slabs.edges < end).sum())
+        slabs = Slabs(pad(window.slabs.edges[kept:], (1, 0)), window.slabs.order)
+        end = slabs.edges[1]
+        last = window.slabs.interpolate(window.amplitudes, end[None] * (1 + 1e-12))
+        share = slabs.nodes[0, :, None] / end
+        line = torch.cat([share * last, 1 - share], 1)[None]
+        amplitudes = torch.cat([line, pad(window.amplitudes[kept:], (0, 1))])
+        shapes = tuple(torch.cat(pair, 1) for pair in zip(window.shapes, fit, strict=True))
+        change = sum(
+            part.interior.w @ (part.sampler() @ (s @ last.T - w))[:, 0].square()
+            for part, s, w in zip(parts, window.shapes, fit, strict=True)
+        )
+        # A layer that grows as √t strays from the line by about a fifth of its change.
+        gap = check.gap.masked_fill(
+            pad(sample.nodes.flatten() < end, (0, 1)), change / self.problem.layout.volume / 100
+        )
+        return attempt._replace(
+            field=Window(window.mosaic, shapes, slabs, amplitudes),
+            check=dataclasses.replace(check, gap=gap),
+        )
+
+    def _fit(self, part: Part) -> Tensor:
+        """The weights [size, 1] whose sines come closest to the initial data and their flux."""
+
+        def fit(flux: bool) -> Tensor:
+            block, sines = part.interior, dataclasses.replace(part.patch, modes=())
+            root, count = (block.w / block.w.sum()).sqrt()[:, None], len(sines.phases)
+            u = least_squares(
+                part.sampler()[:, :count] * root, self.initial(block.x)[:, None] * root
+            )
+            if flux:
+                rows = sines.matrix(block.x, block.a[:, 1 : sines.outputs])
+                u = torch.cat([u, least_squares(rows[:, count:], -rows[:, :count] @ u)])
+            return pad(u, (0, 0, 0, part.patch.size - len(u)))
+
+        return self.resources.cached((part.interior, "fit", self.first), fit, self.first)
 
     def attend(self, weights: Tensor) -> Tensor:
         """What the patches miss of the initial data counts at all times."""
         return torch.cat([weights[:-1], weights.sum()[None]])
 
-    def _evolve(self, system: System, slabs: Slabs) -> tuple[Window, list[Tensor]]:
+    def _evolve(self, system: System, slabs: Slabs) -> Window:
         def attention(slabs: Slabs) -> Tensor:
             return torch.maximum(*self.measures(slabs))
 
         accuracy = 0.03 * max(self.tol, 0.01 * self.error)  # no finer than the partition deserves
         evolution = Evolution(system, self.initial, slabs, self.start, accuracy)
-        return evolution.run(attention, self.size), evolution.fit_initial()
+        return evolution.run(attention, self.size)
 
     def _snapshots(
-        self, system: System, window: Window, fit: list[Tensor], times: Tensor
+        self, times: Tensor, system: System, window: Window, fit: list[Tensor]
     ) -> Snapshots:
         """The window at `times` and, last, the part of the initial data that `fit` leaves.
 

@@ -94,4 +94,4 @@ def _share(stage: Stage, attention: Tensor, flux_size: float) -> Share:
     return Share(error, flux_error, residual, attention, slack)
 
 
-SAFETY, FLOOR = 3.0, 0.3
+SAFETY, FLOOR = 2.5, 0.3
