@@ -21,10 +21,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from peers import COMPILED
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = {"build": 60, "check": 110, "compile": 130, "time": 170}
-PEERS = ["jax", "compile", "compile-stacked"]
+PEERS = list(COMPILED)
 METHODS = ["fused", "fused-graph", "nested", *PEERS]
 NETWORKS, POINTS = ["3x32", "4x64", "10x128"], [4096, 65536, 1 << 20]
 SANITIZERS = ["memcheck", "racecheck", "synccheck", "initcheck"]

@@ -51,8 +51,8 @@ def make_step(method, net, loss, device):
     else:
         # One batch of each kind, as a peer has no reason to split the points.
         task, data = as_task(merge(loss.objective.batches(Layers.of(net)), sys.maxsize))
-        if method == "jax":
-            return peers.jitted(net, task, data)
+        if method.startswith("jax"):
+            return peers.COMPILED[method](net, task, data)
         data = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), data)
         step = peers.COMPILED.get(method, peers.nested)(net.to(device), task, data)
     return captured(step) if device == "cuda" and method not in ("fused", "nested") else step
@@ -122,7 +122,7 @@ def main():
     options = parser.parse_args()
     torch.backends.cuda.matmul.allow_tf32 = options.tf32
     version = f"torch {torch.__version__}"
-    if options.method == "jax":
+    if options.method.startswith("jax"):
         import jax
 
         jax.config.update("jax_platforms", options.device)  # never the CPU in the GPU's place
