@@ -119,7 +119,7 @@ class ProblemLoss(Loss):
         problem, fans = self.problem, set()
         if problem.dimension == 2 and not problem.periodic:
             found = Singularities(problem, lambda x: x.new_full((len(x),), self.units.offset))
-            fans = {tuple(c.point.tolist()) for c in found.corners if (0, 1) in c.terms}
+            fans = {tuple(c.point.tolist()) for c in found.corners.all if (0, 1) in c.terms}
         if len(fans) > MAX_FANS:
             raise ValueError(
                 f"the Dirichlet data jump at {len(fans)} points, and one network is given at most "
