@@ -6,12 +6,14 @@ import math
 import os
 
 import numpy as np
+import torch
 
 from ..._physics.scales import Scales
 from ..._problems.problems import Heat, Problem
 from ..._results.solution import Accuracy, NotConverged, Solution
 from .check import overlooked
 from .collocation import Operator
+from .guard import guarded
 from .march import March
 from .refine import divide, first_partition, refine
 from .resources import Exhausted, Resources
@@ -26,8 +28,10 @@ class Solver:
     """Improves the stage with the largest error until u meets `tol` and then the flux √tol."""
 
     def __init__(self, problem: Problem, tol: float, resources: Resources) -> None:
+        scales = Scales.of(problem)
+        problem, self.valid = guarded(problem, scales)
         self.problem, self.tol, self.resources = problem, tol, resources
-        base, partition = Operator(problem, Scales.of(problem)), first_partition(problem, tol)
+        base, partition = Operator(problem, scales), first_partition(problem, tol)
         self.timeline: Timeline | None = None
         self.stages: list[Stage]
         if not isinstance(problem, Heat):
@@ -83,6 +87,7 @@ class Solver:
             verdict = self._judge()
             if verdict.error <= self.tol:
                 if not self._look_closer():
+                    self._require_range()
                     return self._require_balance()
                 self.best, self.errors = None, []  # the estimates so far were blind to it
             elif verdict.rounding > 0.8 * self.tol:
@@ -140,6 +145,19 @@ class Solver:
 
     def _unknowns(self) -> int:
         return sum(len(w) for stage in self.stages for w in stage.attempt.solution.weights)
+
+    def _require_range(self) -> None:
+        if not self.problem.nonlinear:
+            return
+        stage = self.stages[0]
+        u = torch.cat([jets[:, 0, 0] for jets in stage.attempt.check.residual.jets])
+        u, (low, high) = u + stage.scales.offset, self.valid
+        if (u - u.clip(low, high)).square().mean().sqrt() > 0.1 * self.tol * self.verdict.size:
+            self.best = None
+            raise Exhausted(
+                f"u leaves the range from {low:.4g} to {high:.4g}, beyond which the Nonlinear "
+                "data are not finite, or the conductivity is not positive"
+            )
 
     def _require_balance(self) -> None:
         stage = self.stages[0]

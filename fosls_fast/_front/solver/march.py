@@ -99,7 +99,7 @@ class March(Stage):
                 guess = self._state(system, weights)
             step = dataclasses.replace(operator, shift=shift, time=times[k])
             for _ in range(8 if self.problem.nonlinear else 1):
-                system = self._linearised(step, guess, coarser)
+                system = self.system(dataclasses.replace(step, state=guess), coarser)
                 weights = system.solve(_targets(system, memory))
                 u = torch.cat([s @ w for s, w in zip(samplers, weights, strict=True)])[:, 0]
                 change = (u - guess(torch.cat(x))[:, 0, 0]).square().mean().sqrt()
@@ -111,23 +111,6 @@ class March(Stage):
 
     def _state(self, system: System, weights: list[Tensor]) -> State:
         return Blend(((1.0, Patchwork(system.mosaic, tuple(weights), self.offset)),))
-
-    def _linearised(self, operator: Operator, state: State, coarser: int) -> System:
-        """Ripples near a sharp front may leave the range of u in which the data make sense."""
-
-        def clipped(x: Tensor) -> Tensor:
-            jets = state(x)
-            jets[:, 0, 0].clamp_(self.scales.least - self.offset, self.scales.most - self.offset)
-            return jets
-
-        for about in (state, clipped):
-            try:
-                return self.system(dataclasses.replace(operator, state=about), coarser)
-            except ValueError as error:
-                if not self.problem.nonlinear:
-                    raise
-                cause = error
-        raise Exhausted(f"the step to t = {operator.time:.3g} fails: {cause}")
 
 
 def _targets(system: System, memory: Tensor) -> list[list[Tensor]]:

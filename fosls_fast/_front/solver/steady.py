@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,26 +44,25 @@ class Steady(Stage):
             solution = equilibrium(system)
             x = torch.cat([part.interior.x for part in system.parts])
             u = field(solution)(x)[:, 0]
-            change, step = (u - system.operator.u(x)).square().mean().sqrt(), 1.0
+            change = (u - system.operator.u(x)).square().mean().sqrt()
             if change <= max(0.1 * self.tol * u.std(), 0.03 * misfit, 1e-13 * u.abs().max()):
                 return solution, dataclasses.replace(
                     operator, state=Blend(((1.0, field(solution)),))
                 )
-            while True:
+            # The rows' scales move with u, so the misfit need not fall: shorten the step only
+            # while that pays.
+            best: tuple[float, Blend, System] | None = None
+            for step in 3.0 ** -np.arange(20):
                 trial = blend.towards(field(solution), step)
-                try:
-                    candidate = self.system(dataclasses.replace(operator, state=trial))
-                    # The rows' scales move with u, so the misfit need not fall at every step.
-                    if (new := _misfit(candidate)) < 2 * misfit or (
-                        not blend.terms and step < 1e-3
-                    ):
-                        break
-                    cause = "no step along the Gauss-Newton direction lowers the residual"
-                except ValueError as error:
-                    cause = f"every step along the Gauss-Newton direction fails: {error}"
-                if (step := step / 3) < 1e-9:
-                    raise Exhausted(cause)
-            blend, system, misfit = trial, candidate, new
+                candidate = self.system(dataclasses.replace(operator, state=trial))
+                new = _misfit(candidate)
+                if best is not None and best[0] < 2 * misfit and not new < 0.7 * best[0]:
+                    break
+                best = new, trial, candidate
+                if new < 0.5 * misfit:
+                    break
+            assert best is not None
+            misfit, blend, system = best
         raise Exhausted("Gauss-Newton does not settle: the problem may have no steady state")
 
 
