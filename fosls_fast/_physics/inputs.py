@@ -114,8 +114,8 @@ class Inputs:
                 yield i, (1 if end == axis.lo else -1) * (points[:, i] - end) / width, width
 
 
-def quenched_sides(problem: Heat, units: Units) -> list[str]:
-    """The Dirichlet sides whose values at t = 0 are not those of the initial state."""
+def quenched_sides(problem: Heat, least: float) -> list[str]:
+    """The Dirichlet sides that differ from the initial state at t = 0 by more than `least`."""
     sides = []
     for facet in problem.layout.sample_boundary(64 * len(problem.boundary), 0):
         condition, x = problem.boundary[str(facet.side)], torch.from_numpy(facet.x)
@@ -124,7 +124,7 @@ def quenched_sides(problem: Heat, units: Units) -> list[str]:
                 condition.g, "Dirichlet's g", At(x, x.new_full((len(x),), 1e-14 * problem.duration))
             )
             gap = wall - evaluate(problem.initial, "initial", At(x))
-            if gap.abs().max() > 1e-4 * units.spread:
+            if gap.abs().max() > least:
                 sides.append(str(facet.side))
     return sides
 

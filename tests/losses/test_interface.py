@@ -18,8 +18,8 @@ def plate(conductivity=1, source=0, boundary=PLATE.boundary, **more):
     return ff.Diffusion(SQUARE, conductivity, source, boundary=boundary, **more)
 
 
-def warming(conductivity=1, initial=0):
-    return ff.Heat(SQUARE, conductivity, boundary=ff.Dirichlet(0), initial=initial, duration=1)
+def warming(conductivity=1, initial=0, domain=SQUARE):
+    return ff.Heat(domain, conductivity, boundary=ff.Dirichlet(0), initial=initial, duration=1)
 
 
 @pytest.mark.parametrize("problem", [PLATE, ROD, cases.h7().problem, cases.r3().problem])
@@ -149,6 +149,7 @@ def test_a_solution_is_a_snapshot(net_for):
         (lambda: ff.EigenframeLoss(ROD), "must be a Diffusion"),
         (lambda: ff.EigenframeLoss(cases.s8().problem), "dimension 3"),
         (lambda: ff.EigenframeLoss(PLATE, boundary_weight=0), "boundary_weight"),
+        (lambda: ff.HeatLoss(warming(1, 1, ff.Disk([0, 0], 1))), "differs from the Dirichlet"),
         (lambda: ff.HeatLoss(PLATE), "must be a Heat"),
         (lambda: ff.HeatLoss(ROD, weights=(1, 1, 1)), "sum to 1"),
         (lambda: ff.HeatLoss(ROD, weights=(1, 0, 0)), "positive"),
