@@ -130,7 +130,7 @@ def library_trial(problem: Problem, units: Units, fluxes: int, fans: Fans) -> Tr
     if not isinstance(problem, Heat) or not is_box(problem):
         inputs = replace(Inputs.of(problem, units), fans=fans)
         return Trial(inputs, Form(units, fluxes, inputs=inputs), tuple(meets))
-    quenched = [] if rod else quenched_sides(problem, 1e-4 * units.spread)
+    quenched = [] if rod else quenched_sides(problem, units.conductivity, 1e-4 * units.spread)
     initial = None if quenched else _initial(problem, inner, units)
     ends = walls(problem, initial, inner, units.spread, slopes=not fluxes) if rod else ()
     built = [wall for wall in ends if wall.data is not None]
@@ -147,9 +147,12 @@ def _remainder(problem: Heat, inner: tuple[Front, ...], x: Tensor) -> Tensor:
 
 
 def _require_continuous(problem: Heat, inner: tuple[Front, ...], units: Units) -> None:
-    if not is_box(problem) and (sides := quenched_sides(problem, 0.02 * units.spread)):
+    sides = (
+        [] if is_box(problem) else quenched_sides(problem, units.conductivity, units.spread / 50)
+    )
+    if sides:
         raise ValueError(
-            f"initial differs from the Dirichlet data on {sides}, and outside a box a smooth "
+            f"initial differs from the value that {sides} impose, and outside a box a smooth "
             "network would lose heat through that layer unseen; use solve"
         )
     if not callable(problem.initial):

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._problems.conditions import Dirichlet
+from .._problems.conditions import Periodic
 from .._problems.data import At, evaluate
 from .._problems.geometry import Box
 from .._problems.problems import Heat, Problem
 from .fronts import penetration
+from .residuals import misfit
 from .units import Units
 
+BIOT = 3  # the h·thickness/λ beyond which a cooled side acts like one of fixed value
 Fans = tuple[tuple[float, ...], ...]  # points of the plane at which Dirichlet data jump
 
 
@@ -114,18 +116,20 @@ class Inputs:
                 yield i, (1 if end == axis.lo else -1) * (points[:, i] - end) / width, width
 
 
-def quenched_sides(problem: Heat, least: float) -> list[str]:
-    """The Dirichlet sides that differ from the initial state at t = 0 by more than `least`."""
-    sides = []
+def quenched_sides(problem: Heat, conductivity: float, least: float) -> list[str]:
+    """The sides that draw u from its initial value by more than `least`, at once or nearly so."""
+    sides, (lo, hi) = [], problem.domain.bounds
     for facet in problem.layout.sample_boundary(64 * len(problem.boundary), 0):
         condition, x = problem.boundary[str(facet.side)], torch.from_numpy(facet.x)
-        if isinstance(condition, Dirichlet):
-            wall = evaluate(
-                condition.g, "Dirichlet's g", At(x, x.new_full((len(x),), 1e-14 * problem.duration))
-            )
-            gap = wall - evaluate(problem.initial, "initial", At(x))
-            if gap.abs().max() > least:
-                sides.append(str(facet.side))
+        if isinstance(condition, Periodic):
+            continue
+        u = evaluate(problem.initial, "initial", At(x))
+        gap, h = misfit(condition, At(x, torch.full_like(u, 1e-14 * problem.duration)), u, 0 * u)
+        if h is not None:
+            strong = torch.as_tensor(h * float((hi - lo).min()) > BIOT * conductivity)
+            gap = torch.where(strong, gap / h, 0)
+        if gap.abs().max() > least:
+            sides.append(str(facet.side))
     return sides
 
 

@@ -37,6 +37,7 @@ class Wall:
     conflict: float  # by how much the initial state falls short of it
     drift: float  # the same for the rate at which a Dirichlet value starts to change
     patience: float  # the time over which that rate holds
+    transfer: float  # h/λ of a Robin or radiating end, if it is too strong to neglect in the layer
     conductivity: float
     diffusivity: float
 
@@ -49,6 +50,9 @@ class Wall:
         # Fade it out as it nears the far end, before it grows into something to be cancelled.
         fade = torch.exp(-((width / length) ** 4))
         size, ramp = self.conflict * fade, bell - eta * step  # ramp is ierfc
+        if self.transfer:
+            cooled = torch.exp(-(eta**2)) * torch.special.erfcx(eta + self.transfer * width / 2)
+            return -inward * size * (step - cooled) / self.transfer, size * cooled
         if not self.dirichlet:
             return -inward * size * width * ramp, size * step
         rise = self.drift * t * fade * torch.exp(-((t / self.patience) ** 2))
@@ -113,7 +117,11 @@ def _wall(
     conductivity = eigenpairs(medium.conductivity, at).values.item()
     dirichlet = isinstance(condition, Dirichlet)
     unit = 1.0 if dirichlet else outward / conductivity
-    conflict = -unit * misfit(condition, at, f, outward * conductivity * f_x)[0].item()
+    residual, h = misfit(condition, at, f, outward * conductivity * f_x)
+    biot = 0.0 if h is None else float(h) * abs(far - end) / conductivity
+    # Beyond 1e5 the layer is that of a fixed value, and its derivatives would cancel badly.
+    conflict = -unit * residual.item() / max(1, biot / 1e5)
+    transfer = min(biot, 1e5) / abs(far - end) * (biot > 0.1)
 
     data = None
     if isinstance(condition, Dirichlet) or (isinstance(condition, Neumann) and slopes):
@@ -131,5 +139,5 @@ def _wall(
         f_xx = curvature[0]
         drift = heat(problem, at, Jet(f[:, None], first[:, None], f_xx[:, None, None])).item() / c
     patience = min(spread / abs(drift), problem.duration) if drift else problem.duration
-    sizes = conflict, drift, patience, conductivity, conductivity / c
+    sizes = conflict, drift, patience, transfer, conductivity, conductivity / c
     return Wall(side, end, far, dirichlet, data, *sizes)

@@ -121,6 +121,7 @@ TRANSIENT = {
         ff.Dirichlet(lambda p, s: s > 0), 0, 1, 2 * (np.cos(MODES) - 1) / MODES, np.sin
     ),
     "lumped": lumped,
+    "strongly cooled": lambda: rod(ff.Robin(1e7, 1), 0, 1, 2 * (np.cos(MODES) - 1) / MODES, np.sin),
 }
 
 

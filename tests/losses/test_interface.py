@@ -149,7 +149,7 @@ def test_a_solution_is_a_snapshot(net_for):
         (lambda: ff.EigenframeLoss(ROD), "must be a Diffusion"),
         (lambda: ff.EigenframeLoss(cases.s8().problem), "dimension 3"),
         (lambda: ff.EigenframeLoss(PLATE, boundary_weight=0), "boundary_weight"),
-        (lambda: ff.HeatLoss(warming(1, 1, ff.Disk([0, 0], 1))), "differs from the Dirichlet"),
+        (lambda: ff.HeatLoss(warming(1, 1, ff.Disk([0, 0], 1))), "differs from the value"),
         (lambda: ff.HeatLoss(PLATE), "must be a Heat"),
         (lambda: ff.HeatLoss(ROD, weights=(1, 1, 1)), "sum to 1"),
         (lambda: ff.HeatLoss(ROD, weights=(1, 0, 0)), "positive"),

@@ -138,7 +138,7 @@ WALL = Record(
     "wall",
     Wall,
     {"side": TEXT, "dirichlet": FLAG, "data": Maybe(SERIES)}
-    | _alike("x far conflict drift patience conductivity diffusivity"),
+    | _alike("x far conflict drift patience transfer conductivity diffusivity"),
 )
 FRONT = Record("front", Front, _alike("x jump kink length conductivity diffusivity"))
 FORM = Record(
