@@ -50,26 +50,36 @@ def pretrain(
     if activation == "relu":
         raise ValueError("activation is 'relu', which has no second derivative; use 'tanh'")
     g = _Conditions(problem, points, seed)
-    held = [side for side, c in problem.boundary.items() if isinstance(c, Dirichlet)]
+    held = {side: c for side, c in problem.boundary.items() if isinstance(c, Dirichlet)}
     if problem.periodic or (held and not is_box(problem)):
         raise ValueError(
             "pretrain cannot shape D for Periodic sides, or for Dirichlet sides that are not a "
             "box's; use HeatLoss without an ansatz"
         )
 
+    def nearness(at: At, side: str) -> tuple[Tensor, At]:
+        """A parabola that is 1 on a side and flat at 0 opposite it, and the points on the side."""
+        axis, x = "xyz".index(side[0]), at.x.clone()
+        far, near = (b[axis] for b in problem.domain.bounds[:: 1 if "max" in side else -1])
+        x[:, axis] = near
+        return ((at.x[:, axis] - far) / (near - far)) ** 2, At(x, at.t)
+
     def bubble(at: At) -> Tensor:
         assert at.t is not None
         d = -torch.expm1(-at.t / g.units.pace)
         for side in held:
-            axis = "xyz".index(side[0])
-            far, near = (b[axis] for b in problem.domain.bounds[:: 1 if "max" in side else -1])
-            d = d * (1 - ((at.x[:, axis] - far) / (near - far)) ** 2)
+            d = d * (1 - nearness(at, side)[0])
         return d
 
     def fading(at: At) -> Tensor:
-        assert at.t is not None
-        start = evaluate(problem.initial, "initial", At(at.x)) - g.units.offset
-        return g.units.offset + start * torch.exp(-at.t / g.units.pace)
+        """The initial state, fading to the mean inside and following the Dirichlet sides."""
+        f = evaluate(problem.initial, "initial", At(at.x))
+        u = f + bubble(at) * (g.units.offset - f)
+        for side, condition in held.items():
+            share, wall = nearness(at, side)
+            start = evaluate(problem.initial, "initial", At(wall.x))
+            u = u + share * (evaluate(condition.g, "Dirichlet's g", wall) - start)
+        return u
 
     sides = {side: Dirichlet(0) if side in held else Neumann(0) for side in problem.boundary}
     still = Heat(

@@ -69,21 +69,24 @@ def given_trial(problem: Heat, units: Units, ansatz: Ansatz) -> Trial:
     start = sampler.initial(512, 512, 0)
     g, d = form(start).detach().unbind(1)
     f = evaluate(problem.initial, "initial", At(start[:, :-1]))
-    _require_small(g - f, d, units, "the initial condition", "vanish at t = 0")
-    sides = sampler.boundary(256 * len(problem.boundary), 0)
+    # Where D is only nearly zero, a large enough network output would undo the condition, and
+    # any solution of the equation would do. Such conditions keep their penalty.
+    meets = ["initial"] * _require_small(
+        g - f, d, units, "the initial condition", "vanish at t = 0"
+    )
     flat = []
-    for name, side in sides.items():
-        if _check_side(problem, units, form, name, *side):
-            flat.append(name)
+    for name, side in sampler.boundary(256 * len(problem.boundary), 0).items():
+        flatten, exact = _check_side(problem, units, form, name, *side)
+        flat += [name] * flatten
+        meets += [name] * exact
     _require_smooth(problem, form, points, units)
-    held = [name for name, c in problem.boundary.items() if isinstance(c, Dirichlet | Periodic)]
-    return Trial(Inputs.of(problem, units, flat), form, ("initial", *held, *flat))
+    return Trial(Inputs.of(problem, units, flat), form, tuple(meets))
 
 
 def _check_side(
     problem: Heat, units: Units, form: GivenForm, name: str, points: Tensor, normals: Tensor
-) -> bool:
-    """Refuse an ansatz that fails on a side; True if flat inputs meet the condition there."""
+) -> tuple[bool, bool]:
+    """Refuse an ansatz that fails on a side; say if inputs are to be flat, and if it is exact."""
     condition, at = problem.boundary[name], located(problem, points, units.offset)
     both, what = derive(form, points), f"the {type(condition).__name__} condition on {name!r}"
     g, d = (Jet(*(part[:, k : k + 1] for part in both)) for k in (0, 1))
@@ -95,11 +98,10 @@ def _check_side(
         steps = (both.first - other.first)[:, :, axis] * units.length
         gaps = torch.cat([both.value - other.value, steps])
         _require_small(gaps[:, 0], gaps[:, 1], units, what, "repeat")
-        return False
+        return False, True
     if isinstance(condition, Dirichlet):
         misfit = boundary(condition, at, g.value[:, 0], g.value[:, 0], 1.0, 1.0)
-        _require_small(misfit, d.value[:, 0], units, what, "vanish there")
-        return False
+        return False, _require_small(misfit, d.value[:, 0], units, what, "vanish there")
     if _rms(d.value) < SLACK * units.spread:
         raise ValueError(
             f"the ansatz's D vanishes on {name!r}, which pins u there to G, but that side leaves "
@@ -115,25 +117,28 @@ def _check_side(
     along.first[:, 0, :-1] = (1 - normals.abs()) * torch.arange(1, points.shape[1]).sqrt()
     aligned = _rms(inflow(along)) < 1e-9 * units.conductivity
     if not (isinstance(condition, Neumann) and is_box(problem) and aligned):
-        return False  # left to a penalty
+        return False, False  # left to a penalty
     length = units.scale
     misfit = boundary(condition, at, g.value[:, 0], inflow(g), length, units.conductivity)
     leak = inflow(d) * length / units.conductivity
-    _require_small(misfit, leak, units, what, "have no slope across it")
-    return not problem.nonlinear or condition.g == 0
+    exact = _require_small(misfit, leak, units, what, "have no slope across it")
+    flatten = not problem.nonlinear or condition.g == 0
+    return flatten, flatten and exact
 
 
 def _rms(values: Tensor) -> float:
     return values.square().mean().sqrt().item()
 
 
-def _require_small(of_g: Tensor, of_d: Tensor, units: Units, what: str, duty: str) -> None:
+def _require_small(of_g: Tensor, of_d: Tensor, units: Units, what: str, duty: str) -> bool:
+    """Refuse misfits of G and D that are not small; True if that of D is only rounding."""
     for misfit, fault in ((of_g, "G misses it"), (of_d, f"D must {duty}, and misses that")):
         if (relative := _rms(misfit) / units.spread) > SLACK:
             raise ValueError(
                 f"the ansatz does not meet {what}: {fault} by {relative:.1%} of the spread of u, "
                 f"and training would not mend that; {ADVICE}"
             )
+    return _rms(of_d) < 1e-12 * units.spread
 
 
 def _frozen(function: Any, name: str) -> Callable[[Tensor], Any]:

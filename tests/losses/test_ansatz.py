@@ -48,7 +48,9 @@ def test_the_library_meets_conflicting_numpy_data(left, right, net_for):
 
 
 def test_formulas_train_to_the_answer(trained):
-    solution = trained(ff.HeatLoss(COSINE, 512, ansatz=ff.Ansatz(g, d)))
+    loss = ff.HeatLoss(COSINE, 512, ansatz=ff.Ansatz(g, d))
+    assert list(loss.terms(ff.MLP([loss.inputs, 4, 1]))) == ["pde"]
+    solution = trained(loss)
     x = torch.linspace(-1, 1, 21).double()
     exact = (np.pi * x).cos() * np.exp(-0.2 * np.pi**2)
     torch.testing.assert_close(solution(x, 0.2), exact, rtol=0, atol=1e-5)
