@@ -30,7 +30,7 @@ from ..._results.field import Residuals
 from ..._results.solution import Solution
 from ..._results.trained import TrainedField
 from ..solver import assess
-from ..solver.singularities import Singularities
+from ..solver.corners import Corners
 from .base import Loss
 
 Residual = Callable[[At, Jet, slice], Tensor]
@@ -118,8 +118,8 @@ class ProblemLoss(Loss):
         """Use the library's own trial function."""
         problem, fans = self.problem, set()
         if problem.dimension == 2 and not problem.periodic:
-            found = Singularities(problem, lambda x: x.new_full((len(x),), self.units.offset))
-            fans = {tuple(c.point.tolist()) for c in found.corners.all if (0, 1) in c.terms}
+            found = Corners(problem, lambda x: x.new_full((len(x),), self.units.offset))
+            fans = {tuple(c.site.point.tolist()) for c in found.all if (0, 1) in c.terms}
         if len(fans) > MAX_FANS:
             raise ValueError(
                 f"the Dirichlet data jump at {len(fans)} points, and one network is given at most "
