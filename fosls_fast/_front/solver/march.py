@@ -23,6 +23,7 @@ from .check import Check, Snapshots
 from .collocation import Operator, State
 from .evolution import MOST_SHAPES
 from .partition import Partition
+from .refine import refine
 from .resources import Exhausted, Resources
 from .schedule import Schedule
 from .stage import Attempt, Stage
@@ -51,18 +52,38 @@ class March(Stage):
         end = self.schedule.duration
         base = dataclasses.replace(base, shift=1 / end, time=0.0, state=self._initial, ridge=1e-13)
         self.offset = base.scales.offset
+        self.origin, self.end = schedule.earliest, end  # steps grow in proportion to origin + t
+        if base.problem.dimension == 1:  # a step costs by the cell there, not by the sine
+            partition.levels = dict.fromkeys(partition.levels, 3)
         super().__init__(base, partition, resources, tol)
 
     def advance(self) -> None:
         goal = max(self.tol, 0.03 * self.error)
-        stalled = self.error > 0.5 * self.before and self.error < 0.03
-        self.density = max(self.density * (1.4 if stalled else 1), 0.9 * goal ** (-1 / ORDER))
+        if self.error > 0.5 * self.before and self.error < 0.03:
+            self.density, self.origin = 1.4 * self.density, self.origin / 3
+        self.density = max(self.density, 1.25 * goal ** (-1 / ORDER))
+        if self.before == math.inf:
+            self._resolve_start()
         self.before = self.error
         super().advance()
 
+    def _resolve_start(self) -> None:
+        """Fit the partition and the first steps to the sharpest layers, on a few cheap steps."""
+        self.end = 3 * self.schedule.earliest
+        for _ in range(10):
+            super().advance()
+            if __import__("os").environ.get("TRACE"): print("pre", len(self.partition.cells), self.origin, float(self.attempt.check.gap @ self.attempt.log)**.5/self.scales.spread if self.scales.spread else 0, len(self.attempt.field.windows[0].slabs.widths))
+            check, log = self.attempt.check, self.attempt.log
+            size = max(self.scales.spread, math.sqrt(check.variance.max()), 1e-100)
+            if (error := math.sqrt(check.gap @ log) / size) < self.tol:
+                break
+            refine(self, log, self.tol / error, 0.75)
+            self.origin = max(self.origin / 2, 10 * self.tol * self.schedule.earliest)
+        self.end, self.undecided = self.schedule.duration, True
+
     def _attempt(self, operator: Operator) -> Attempt:
         windows = [self._march(operator, coarser) for coarser in (0, 1)]
-        sample = self.schedule.sample(windows[0].slabs.edges, 0.0)
+        sample = self.schedule.sample(windows[0].slabs.edges, self.schedule.earliest)
         times = sample.nodes.flatten()
         solution, twin = (
             Snapshots(self.system(operator, i), w.weights(times), times, w.weights(times, True))
@@ -71,7 +92,9 @@ class March(Stage):
         solution, twin = (dataclasses.replace(s, exact=True) for s in (solution, twin))
         even, log = (weights.flatten() for weights in self.schedule.measures(sample))
         field = History((windows[0],), times.new_tensor([self.schedule.duration]), self.offset)
-        return Attempt(field, solution, Check.of(solution, twin), even, log, times < 0)
+        return Attempt(
+            field, solution, Check.of(solution, twin), even, log, times < self.schedule.earliest
+        )
 
     def _initial(self, x: Tensor) -> Tensor:
         jets = x.new_zeros(len(x), 1 + x.shape[1], 1 + x.shape[1])
@@ -79,7 +102,7 @@ class March(Stage):
         return jets
 
     def _march(self, operator: Operator, coarser: int) -> Window:
-        times = self.schedule.steps(self.density * 0.7**coarser)
+        times = self.schedule.steps(self.density * 0.7**coarser, self.origin, self.end)
         system = self.system(operator, coarser)
         x = [part.interior.x for part in system.parts]
         samplers = [part.sampler() for part in system.parts]

@@ -85,7 +85,7 @@ def refine(stage: Stage, attention: Tensor, reduction: float, power: float) -> b
         roughness = (check.roughness[i] @ attention).prod(0).sqrt().numpy()
         axes = np.flatnonzero(roughness >= (0.01 if ratio < SMOOTH else 0.25) * roughness.max())
         split[cells[i]] = axes
-        if ratio >= SMOOTH or level > CHEAP:
+        if d > 1 and (ratio >= SMOOTH or level > CHEAP):
             partition.levels[cells[i]] = max(level - 1, min(level, CHEAP - 1))
     return divide(stage, split) or len(split) < len(marked)
 

@@ -56,16 +56,14 @@ class Schedule:
         kept = torch.linspace(0, len(edges) - 1, min(len(edges), 32)).round().long()
         return Slabs(torch.cat([edges[kept], edges.new_tensor([start])]).unique(), 2)
 
-    def steps(self, density: float) -> np.ndarray:
-        """Times from 0 with `density` steps for each factor e, and more where the data are busy."""
+    def steps(self, density: float, origin: float, end: float) -> np.ndarray:
+        """Times from 0 to `end`: `density` for each factor e in origin + t, more for busy data."""
         edges = np.append(self.edges.numpy(), self.duration)
         widths, times = np.minimum(np.diff(edges), self.duration / 3), [0.0]
-        while times[-1] < self.duration:
+        while times[-1] < end:
             away = np.maximum(edges[:-1] - times[-1], times[-1] - edges[1:]).clip(0)
-            times.append(
-                times[-1] + min(times[-1] + self.earliest, (widths + away).min()) / density
-            )
-        grid = np.interp(self.duration, times[-2:], [len(times) - 2, len(times) - 1])
+            times.append(times[-1] + min(origin + times[-1], (widths + away).min()) / density)
+        grid = np.interp(end, times[-2:], [len(times) - 2, len(times) - 1])
         return np.interp(np.linspace(0, grid, len(times)), np.arange(len(times)), times)
 
 
