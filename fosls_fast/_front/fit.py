@@ -95,8 +95,8 @@ def fit(
         except NotConverged as error:
             raise NotConverged(
                 f"the fit did not converge: {error}. The best values so far are "
-                f"{family.describe(descent.point.values)}, and their solution is this error's "
-                ".solution",
+                f"{family.describe(descent.point.values)}, and this error's .solution is the last "
+                "one solved",
                 descent.point.solution,
             ) from None
     for note in result.notes:
@@ -132,8 +132,8 @@ def _search(descent: Descent) -> tuple[Appraisal, Point]:
         excess = float(norm(final.residuals - point.residuals)) / (point.blur + final.blur + 1e-300)
         if excess < 3:
             return appraisal, final
-        misfit.doubt *= 2 * excess
-        descent.point = point._replace(blur=point.blur * 2 * excess)
+        misfit.doubt *= 1 if point.drift else 2 * excess
+        descent.anchor()
     raise NotConverged("each minimum led to another")
 
 

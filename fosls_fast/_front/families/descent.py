@@ -14,6 +14,7 @@ from .misfit import Linearisation, Misfit, Point
 COARSEST, USUAL, FINEST = 1e-3, 1e-4, 1e-12  # tolerances of the solves
 DECISIVE = 1e-8  # the tolerance at which a sensitivity lost in the solver's error counts as none
 MOST_STEPS = 200
+DRIFT = 1.5  # the way that the parameters may go on one partition; a tenth of it for the result
 
 
 class Local:
@@ -113,7 +114,7 @@ class Descent:
 
     def __init__(self, misfit: Misfit, point: Point, tol: float) -> None:
         self.misfit, self.point, self.tol = misfit, point, tol
-        self.finest, self.steps = FINEST, 0
+        self.finest = FINEST
 
     def run(self) -> Local:
         """The model about a point from which no step matters, given the noise and `tol`."""
@@ -121,40 +122,46 @@ class Descent:
         for _ in range(MOST_STEPS):
             local = Local(self.misfit, self.point, self.misfit.linearise(self.point))
             if local.gain > max(0.3 * self.point.blur, 0.02 * local.noise):
-                radius, moved = self._advance(local, radius)
-                if moved:
+                if radius := self._advance(local, radius):
                     continue
-                if local.gain > max(3 * self.point.blur, 0.3 * local.noise):
+                stuck, radius = local.gain > max(3 * self.point.blur, 0.3 * local.noise), 1.0
+                if stuck and not self.point.drift:
                     raise NotConverged(self._stuck())
-                radius = 1.0
+                if stuck:
+                    self.anchor()
+                    continue
             if not self._tighten(local, self.point.values, True):
-                return local
+                if self.point.drift < 0.1 * DRIFT:
+                    return local
+                self.anchor()
         raise NotConverged(f"the parameters did not settle in {MOST_STEPS} steps")
 
-    def _advance(self, local: Local, radius: float) -> tuple[float, bool]:
-        """Take a step that lowers the misfit, if there is one; returns the next radius too."""
-        point, unknowns = self.point, self.misfit.unknowns
-        before, self.misfit.failure = norm(point.residuals), ""
+    def anchor(self) -> None:
+        """Adapt the partitions to the parameters as they now stand."""
+        self.point = self.misfit.solve(self.point.values, self.point.solver.tol)
+
+    def _advance(self, local: Local, radius: float) -> float:
+        """Take a step that lowers the misfit. Returns the next radius, or 0 if there is no step."""
+        point, misfit = self.point, self.misfit
+        before, misfit.failure = norm(point.residuals), ""
         for _ in range(40):
-            step = unknowns.feasible(point.values, local.step(radius))
+            step = misfit.unknowns.feasible(point.values, local.step(radius))
             if norm(change := local.jacobian @ step) < max(0.1 * point.blur, 0.005 * local.noise):
                 break
             hoped, length = before - norm(point.residuals + change), float(norm(step))
-            values = unknowns.moved(point.values, step)
             # A small gain shows only on the same partitions, where the solver's error cancels.
-            near = length < 0.3 and hoped < 3 * point.blur
-            trial = None if near else self.misfit.trial(values, point.solver.tol)
-            after = self.misfit.nearby(point, values) if near else trial and trial.residuals
-            ratio = -1.0 if after is None or hoped <= 0 else (before - norm(after)) / hoped
+            if point.drift + length < DRIFT or (length < 0.3 and hoped < 3 * point.blur):
+                trial = misfit.nearby(point, step)
+            else:
+                trial = misfit.trial(misfit.unknowns.moved(point.values, step), point.solver.tol)
+            ratio = (before - norm(trial.residuals)) / hoped if trial and hoped > 0 else -1.0
             radius = length / 4 if ratio < 0.25 else max(radius, 3 * length * (ratio > 0.7))
-            if ratio > 0.01:
-                if ratio > 0.5 and length < 0.1 and self._tighten(local, values, False):
-                    trial = self.point
-                if trial := trial or self.misfit.trial(values, point.solver.tol):
-                    self.point, self.steps = trial, self.steps + 1
-                    return radius, True
-                radius = length / 4
-        return radius, False
+            if trial and ratio > 0.01:
+                self.point = trial
+                if ratio > 0.5 and length < 0.1:
+                    self._tighten(local, trial.values, False)
+                return radius
+        return 0.0
 
     def _tighten(self, local: Local, values: np.ndarray, settled: bool) -> bool:
         """Solve more exactly at `values`, if the solver's error still matters and that works."""

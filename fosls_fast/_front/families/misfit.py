@@ -20,13 +20,17 @@ WIDEST = 0.2  # difference step
 
 
 class Point(NamedTuple):
-    """Parameters with their residuals [N], of which a norm of `blur` may be the solver's error."""
+    """Parameters with their residuals [N], of which a norm of `blur` may be the solver's error.
+
+    `solver` and `solution` belong to the last full solve, which lies steps of `drift` behind.
+    """
 
     values: np.ndarray
     residuals: np.ndarray
     blur: float
     solver: Solver
     solution: Solution
+    drift: float = 0.0
 
 
 class Linearisation(NamedTuple):
@@ -44,6 +48,7 @@ class Misfit:
         self.family, self.readings, self.unknowns, self.seed = family, readings, unknowns, seed
         self.steps = np.full(len(family.names), 0.02)
         self.failure, self.doubt = "", 1.0
+        self._last: tuple[Point, Linearisation] | None = None
 
     def solve(
         self, values: np.ndarray, tol: float, share: float = 1.0, *, final: bool = False
@@ -69,19 +74,22 @@ class Misfit:
             self._failed(values, error)
             return None
 
-    def nearby(self, point: Point, values: np.ndarray) -> np.ndarray | None:
-        """The residuals at values close to the point's, on its partitions if they still fit."""
+    def nearby(self, point: Point, step: np.ndarray) -> Point | None:
+        """As `trial`, a step from a point, and on its partitions if the geometry is the same."""
+        values, old = self.unknowns.moved(point.values, step), point.solver.resources
         try:
-            problem, old = self.family.problem(values), point.solver.resources
+            problem = self.family.problem(values)
             if same_geometry(problem, point.solver.problem):
                 resources = Resources(old.seed, old.device, self.family.seconds_left)
                 if (field := revisit(point.solver, problem, resources)) is not None:
-                    return self.readings.residuals(field, problem)
+                    residuals, drift = self.readings.residuals(field, problem), float(norm(step))
+                    return point._replace(
+                        values=values, residuals=residuals, drift=point.drift + drift
+                    )
         except Exception as error:
             self._failed(values, error)
             return None
-        other = self.trial(values, point.solver.tol, 1.0)
-        return None if other is None else other.residuals
+        return self.trial(values, point.solver.tol, 1.0)
 
     def _failed(self, values: np.ndarray, error: Exception) -> None:
         self.failure = f"at {self.family.describe(values)}: {error}"
@@ -89,29 +97,34 @@ class Misfit:
             raise NotConverged(f"max_seconds = {self.family.max_seconds:g} ran out") from None
 
     def linearise(self, point: Point) -> Linearisation:
+        if self._last is not None and self._last[0].solver is point.solver:
+            before, old = self._last
+            change = (point.drift - before.drift) / old.reaches.min() * norm(old.jacobian, axis=0)
+            if point.blur == before.blur and (change < old.errors).all():
+                return old
         columns = [self._column(point, j) for j in range(len(self.steps))]
-        return Linearisation(*(np.stack(part, -1) for part in zip(*columns, strict=True)))
+        self._last = point, Linearisation(*(np.stack(c, -1) for c in zip(*columns, strict=True)))
+        return self._last[1]
 
     def find_units(self, point: Point) -> None:
         """Enlarge the unit of a parameter that starts far below any size at which it acts."""
         unknowns, goal = self.unknowns, max(3e-3 * float(norm(point.residuals)), 10 * point.blur)
+        down, up = unknowns.room(point.values)
         for j in np.flatnonzero(~unknowns.positive):
-            sign = (
-                1 if unknowns.high[j] - point.values[j] >= point.values[j] - unknowns.low[j] else -1
-            )
-            for factor in 0.1 * 1e3 ** np.arange(9):
-                values = unknowns.moved(point.values, replaced(0 * self.steps, j, sign * factor))
-                if (residuals := self.nearby(point, values)) is None:
+            for far in (0.1 * 1e3 ** np.arange(9)).clip(max=max(up[j], -down[j])):
+                step = far if up[j] >= far else -far
+                if (change := self._change(point, j, step)) is None:
                     break
-                if (change := norm(residuals - point.residuals)) > goal:
+                if norm(change) > goal:
                     # One that acts only by leaps, as an angle does, keeps its unit.
-                    half = self.nearby(point, (values + point.values) / 2) if factor > 1 else None
-                    if (
-                        half is not None
-                        and norm(2 * half - residuals - point.residuals) < change / 3
-                    ):
-                        unknowns.unit[j] = abs(values[j] - point.values[j])
+                    half = self._change(point, j, step / 2) if far > 1 else None
+                    if half is not None and norm(2 * half - change) < norm(change) / 3:
+                        unknowns.unit[j] *= far
                     break
+
+    def _change(self, point: Point, j: int | np.integer, step: float) -> np.ndarray | None:
+        other = self.nearby(point, replaced(0 * self.steps, j, step))
+        return None if other is None else other.residuals - point.residuals
 
     def _column(self, point: Point, j: int) -> tuple[np.ndarray, float, float]:
         """Second-order differences, at the step that balances the blur against the curvature."""
@@ -134,10 +147,9 @@ class Misfit:
         for _ in range(8):
             found: dict[float, np.ndarray] = {}
             for step in (h, -h, 2 * h, -2 * h):
-                if down <= step <= up and (abs(step) == h or step / 2 in found):
-                    values = self.unknowns.moved(point.values, replaced(0 * self.steps, j, step))
-                    if (residuals := self.nearby(point, values)) is not None:
-                        found[step] = (residuals - point.residuals) / step
+                wanted = down <= step <= up and (abs(step) == h or step / 2 in found)
+                if wanted and (change := self._change(point, j, step)) is not None:
+                    found[step] = change / step
                 if len(found) == 2:
                     (a, one), (b, other) = found.items()
                     return h, (b * one - a * other) / (b - a), 2 * (other - one) / (b - a)
