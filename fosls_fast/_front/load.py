@@ -7,12 +7,13 @@ from typing import Any
 from .._results import files
 from .._results.codec import Either
 from .._results.solution import SOLUTION
+from .._results.surrogate import SURROGATE
 
-CONTENT = Either(SOLUTION)
+CONTENT = Either(SOLUTION, SURROGATE)
 
 
 def load(path: files.PathLike) -> Any:
-    """The solution in a file that `save` wrote, in this release or an earlier one.
+    """The solution or surrogate in a file that `save` wrote, in this release or an earlier one.
 
     The file holds no code, and the problem's functions are not needed.
 
