@@ -11,10 +11,10 @@ import torch
 from ..._physics.scales import Scales
 from ..._problems.problems import Heat, Problem
 from ..._results.solution import Accuracy, NotConverged, Solution
-from .check import overlooked
-from .collocation import Operator
 from .guard import guarded
 from .march import March
+from .operator import Operator
+from .probes import overlooked
 from .refine import divide, first_partition, refine
 from .resources import Exhausted, Resources
 from .schedule import Schedule
@@ -105,7 +105,7 @@ class Solver:
         allowed = 0.9 * goal / math.sqrt(len(errors))
         for stage, share, error in zip(self.stages, self.verdict.shares, errors, strict=True):
             if error >= min(max(allowed, 0.1 * max(errors)), max(errors)):
-                enough = not power and stage.penalise()
+                enough = stage.retune(share.attention, allowed / error, not power)
                 if not enough and not refine(stage, share.attention, allowed / error, power):
                     raise Exhausted("cells cannot be made smaller in float64")
                 stage.undecided |= stalled and len(self.errors) % 3 == 1

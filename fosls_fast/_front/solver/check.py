@@ -10,18 +10,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..._problems.conductivity import is_uniform
-from ..._problems.data import varies
-from ..._problems.geometry import Facet
 from .collocation import Block
 from .partition import Contact
 from .system import System
-
-PROBES = (1 << 13, 1 << 14, 1 << 15)  # in 1, 2 and 3 dimensions
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,15 +44,15 @@ class Snapshots:
         )
         rows = []
         for block, jet in zip(blocks, jets, strict=True):
-            if self.exact and block.residual is not None:
-                r = block.residual(self.times, jet[..., :m])
+            if self.exact and block.law is not None and self.times is not None:
+                r = block.rows(block.law, self.times, jet[..., :m])
             else:
                 r = block.a.flatten(2) @ jet[:, : block.a.shape[2], :, :m].flatten(1, 2)
                 target = block.target(self.times)
                 r[..., : target.shape[2]] -= target
-            if block.rate is not None and self.rates is not None:
+            if block.a.shape[2] > 1 and self.rates is not None:
                 r[:, 0] += block.rate[:, None] * jet[:, 0, 0, m:]
-            if block.rate is not None and self.memory is not None:
+            if block.a.shape[2] > 1 and self.memory is not None:
                 r[:, 0] -= block.rate[:, None] * self.memory(block.x)
             rows.append(r)
         return rows, jets[0][..., :m]
@@ -69,7 +63,7 @@ class Residual:
     """What a solution leaves of a system's rows, by cell [C, m] or in all [m]."""
 
     squares: Tensor  # at the scale of the points' spacing
-    density: Tensor  # [C, 2, m]: the greatest square per unit weight, inside and on the walls
+    peaks: Tensor  # [C, 2, m]: the greatest square per unit weight, inside and on the walls
     imbalance: Tensor
     moved: Tensor  # the heat that is produced or crosses the boundary
     jets: list[Tensor]
@@ -79,7 +73,7 @@ class Residual:
     def of(cls, solution: Snapshots, system: System) -> Residual:
         m = solution.weights[0].shape[1]
         squares = torch.zeros(len(system.parts), m, dtype=torch.float64)
-        density = squares.new_zeros(len(squares), 2, m)
+        peaks = squares.new_zeros(len(squares), 2, m)
         imbalance, moved, jets = squares.new_zeros(m), squares.new_zeros(m), []
         sides: dict[Contact, list[tuple[int, Tensor, Tensor, Block]]] = defaultdict(list)
         inside = []
@@ -91,7 +85,7 @@ class Residual:
             for block, r in zip(part.blocks, rows, strict=False):
                 squares[i] += (r * block.local[:, :, None]).square().sum((0, 1))
                 kind = int(block is not part.interior)
-                density[i, kind] = torch.maximum(density[i, kind], _density(block, r))
+                peaks[i, kind] = torch.maximum(peaks[i, kind], density(block, r))
                 imbalance += block.heat @ r[:, 0]
             for joint, r in zip(part.joints, rows[len(part.blocks) :], strict=True):
                 sides[joint.contact].append((i, r, joint.weights[:, :, None], joint.block))
@@ -105,7 +99,7 @@ class Residual:
             squares[i] += (jump * stiffness * v * block.local[:, :, None]).square().sum((0, 1))
             squares[j] += (jump * stiffness * w * other.local[:, :, None]).square().sum((0, 1))
             imbalance -= block.w @ jump[:, 1]
-        return cls(squares, density, imbalance, moved, jets, inside)
+        return cls(squares, peaks, imbalance, moved, jets, inside)
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,17 +134,19 @@ class Check:
             slopes = jet[:, 1:, 0, :m]
             changes = torch.stack([gap[:, 1:, 0], slopes - slopes.mean(0)], 1) * extent
             roughness.append((w @ changes.square().flatten(1)).reshape(changes.shape[1:]))
-            length, scale = part.collocator.scales
+            length, scale = part.collocator.gauge[:2]
             echo = jet[:, 0, :, m:] * w.sqrt()[:, None, None]
             echoes.append(torch.cat([echo[:, :1], echo[:, 1:] * (length / scale)], 1))
-            ws.append(w), values.append(jet[:, 0, :, :m]), gaps.append(gap[:, 0])
+            ws.append(w)
+            values.append(jet[:, 0, :, :m])
+            gaps.append(gap[:, 0])
         w, value, gap = torch.cat(ws), torch.cat(values), torch.cat(gaps)
         mean = w @ value[:, 0]
         echo = torch.cat(echoes)
         return cls(
             residual=Residual.of(solution, twin.system),
             twin_residual=coarse.squares,
-            fineness=w.new_tensor([part.collocator.local for part in system.parts]),
+            fineness=w.new_tensor([part.collocator.fineness for part in system.parts]),
             mean=mean,
             variance=w @ (value[:, 0] - mean).square(),
             flux=w @ value[:, 1:].square().sum(1),
@@ -182,60 +178,7 @@ def _gain(echoes: Tensor) -> float:
     return (2 * gram.triu(1).square().sum() / ((k - 1) * gram.trace())).sqrt().item()
 
 
-def _density(block: Block, rows: Tensor) -> Tensor:
+def density(block: Block, rows: Tensor) -> Tensor:
+    """The greatest square of a block's residuals per unit of quadrature weight, [m]."""
     used = (block.local > 0)[:, :, None]
     return ((rows * used).square().sum(1) / block.w[:, None]).amax(0)
-
-
-def overlooked(solution: Snapshots, check: Check, attention: Tensor, tol: float) -> list[int]:
-    """The cells in which many fresh points find something that both twins missed.
-
-    A residual is spread evenly over a cell that sees its data, so one far above the rest is the
-    edge of a narrow feature, however little of it shows. `attention` [m] weights the snapshots.
-    """
-    system = solution.system
-    problem, resources = system.operator.problem, system.resources
-    blocks: dict[int, list[tuple[int, Block]]] = defaultdict(list)
-    count = PROBES[problem.dimension - 1]
-    inside = [getattr(problem, "initial", 0.0)]
-    inside += [value for medium in problem.media for value in (medium.source, medium.capacity)]
-    if any(map(varies, inside)) or not all(is_uniform(m.conductivity) for m in problem.media):
-        x = resources.cached("probes", problem.layout.sample, count, resources.seed)
-        for i, index in system.mosaic.groups(torch.from_numpy(x)):
-            w = np.full(len(index), problem.layout.volume / count)
-            blocks[i].append((0, system.parts[i].collocator.interior(x[index.numpy()], w)))
-    timed = {s for s, c in problem.boundary.items() if any(map(varies, vars(c).values()))}
-    if timed and problem.dimension > 1:
-        count = count // 4 + len(problem.boundary)
-        facets: dict[int, list[Facet]] = defaultdict(list)
-        for f in resources.cached(
-            "wall probes", problem.layout.sample_boundary, count, resources.seed
-        ):
-            for i, index in system.mosaic.groups(torch.from_numpy(f.x)) if f.side in timed else ():
-                k = index.numpy()  # less those at corners, where modes rightly blow up
-                apart = system.singularities.clearance(f.x[k])
-                if not len(k := k[apart > 0.01 * system.cells[i].extent.max()]):
-                    continue
-                facets[i].append(Facet(f.x[k], f.w[k], f.normal[k], f.side, f.neighbour))
-        for i, found in facets.items():
-            blocks[i] += [(1, block) for block in system.parts[i].collocator.walls(found)]
-    missed = []
-    for i, entries in blocks.items():
-        resources.check_time()
-        rows, _ = solution.rows(i, [block for _, block in entries])
-        for (kind, block), r in zip(entries, rows, strict=True):
-            peak, seen = _density(block, r) @ attention, check.residual.density[i, kind] @ attention
-            size = (peak * block.w[0]).sqrt() / max(tol, 1e-10)
-            if (peak > 1e2 * seen and size > 0.3) or (peak > 1e5 * seen and size > 1e-3):
-                missed.append(i)
-                if __import__("os").environ.get("TRACE"):
-                    print(
-                        "   missed",
-                        kind,
-                        float(peak / seen),
-                        float(size),
-                        block.x[((r * r).sum(1) @ attention).argmax()].numpy(),
-                        system.cells[i].lo,
-                        system.cells[i].hi,
-                    )
-    return sorted(set(missed))

@@ -1,11 +1,13 @@
-"""The weighted rows of one cell, at its quadrature points."""
+"""The weighted rows of cells, at their quadrature points.
+
+The weights make the squares of all rows sum to a mean square error in u.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,197 +18,204 @@ from torch import Tensor
 from ..._kernels import Jet
 from ..._lsq.rows import linearise
 from ..._physics import residuals
-from ..._physics.scales import Scales
-from ..._problems.conditions import Dirichlet, Periodic
+from ..._problems.conditions import Condition, Dirichlet, Periodic
 from ..._problems.data import At, varies
 from ..._problems.geometry import Facet
-from ..._problems.problems import Problem
+from ..._problems.problems import Medium
+from .gauges import Gauge
+from .operator import Operator
 from .partition import Cell, joined
 
-State = Callable[[Tensor], Tensor]  # x [N, d] to the jets [N, 1 + d, 1 + d] of (u - offset, σ)
+BATCH = 1 << 15  # points linearised together
 
 
-@dataclass(frozen=True, eq=False)
-class Operator:
-    """The linear problem (shift·c - div Λ∇) u = data that rows are made for."""
+class Points(NamedTuple):
+    """Points with what their rows need. Inside a cell the normal is zero."""
 
-    problem: Problem
-    scales: Scales
-    exponent: float = 1.0  # the flux scale is λ_min^(1 - exponent) · λ_max^exponent
-    penalty: float = 0.0  # the weight of the least parallel flux
-    shift: float = 0.0
-    ridge: float = 1e-14
-    time: float | None = None
-    state: State | None = None  # what a nonlinear problem is linearised about
-
-    def about(self, x: Tensor) -> Tensor:
-        d = x.shape[1]
-        return x.new_zeros(len(x), 1 + d, 1 + d) if self.state is None else self.state(x)
-
-    def u(self, x: Tensor) -> Tensor:
-        return self.about(x)[:, 0, 0] + self.scales.offset
-
-    def at(self, x: Tensor) -> At:
-        return At(x, None if self.time is None else x.new_full((len(x),), self.time))
+    x: Tensor  # [N, d]
+    normal: Tensor  # [N, d]
+    w: Tensor  # the quadrature weight, [N], as are the rest
+    weight: Tensor  # of the rows
+    length: Tensor
+    scale: Tensor
+    reach: Tensor
+    fineness: Tensor
 
 
-class Gauge(NamedTuple):
-    """A cell's length ℓ and flux scale S, and the weight of all its rows.
-
-    In a transient, ℓ is how far heat goes in the time 1/shift along the best direction, and
-    `reach`, the length of the balance row, how far at the conductivity S.
-    """
-
-    length: float
-    scale: float
-    reach: float
-    weight: float
+Law = Callable[[Points, At, Jet], Tensor]  # residual rows [N, R]
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
     """R weighted rows at N points: Σ a·jet + rate·u_t - b, where only row 0 holds u_t or data."""
 
-    x: Tensor  # [N, d]
-    w: Tensor  # quadrature weights, [N]
+    points: Points
     a: Tensor  # [N, R, S, 1 + d]; S is 1 on a surface
     b: Tensor  # [N, R]
     local: Tensor  # [N, R]: rescales rows from the length ℓ to the spacing of the points
     heat: Tensor  # [N]: turns row 0 into heat left unbalanced
-    rate: Tensor | None = None  # [N]
-    residual: Callable[..., Tensor] | None = None  # the rows at any times and jets, [N, R, m]
-    varying: Callable[..., Tensor] | None = None  # the same for row 0, if its data vary
+    rate: Tensor  # [N]
+    law: Law | None = None  # what the rows were linearised from
+    data: Law | None = None  # its row 0, if the data in that may vary in time
+
+    @property
+    def x(self) -> Tensor:
+        return self.points.x
+
+    @property
+    def w(self) -> Tensor:
+        return self.points.w
 
     def target(self, times: Tensor | None) -> Tensor:
         """b at m times, [N, R, m]."""
         target = self.b[:, :, None].repeat(1, 1, 1 if times is None else len(times))
-        if self.varying is not None and times is not None:
-            target[:, :1] = -self.varying(times)
+        if self.data is not None and times is not None:
+            target[:, :1] = -self.rows(self.data, times)
         return target
+
+    def rows(self, law: Law, times: Tensor, jets: Tensor | None = None) -> Tensor:
+        """A law's rows [N, R, m], less u_t, at m times, for jets [N, 1 + d, 1 + d, m] or zero."""
+        (n, d), m = self.x.shape, len(times)
+        zero = self.x.new_zeros(()).expand(n * m, 1 + d, 1 + d)
+        flat = zero if jets is None else jets.movedim(3, 1).flatten(0, 1)
+        points = Points(*(field.repeat_interleave(m, 0) for field in self.points))
+        r = law(
+            points, At(points.x, times.repeat(n)), Jet(flat[:, 0], flat[:, 1:].mT, zero[..., :0])
+        )
+        return r.reshape(n, m, -1).mT * self.points.weight[:, None, None]
 
 
 class Collocator:
-    """Makes the blocks of one cell. Their squares sum to a mean square error in u."""
+    """Places and weights the points of one cell."""
 
     def __init__(self, operator: Operator, cell: Cell, gauge: Gauge, degree: int) -> None:
-        self.operator, self.cell, self.gauge, self.degree = operator, cell, gauge, degree
-        self.medium = operator.problem.media[cell.region]
-        self.scales = gauge.length, gauge.scale
-        self.local = min(1.0, float(cell.extent.max()) / (degree * gauge.length))
-
-    def interior(self, points: np.ndarray, weights: np.ndarray) -> Block:
-        x, w = torch.from_numpy(points), torch.from_numpy(weights)
-        at, d, penalty = self.operator.at(x), x.shape[1], self.operator.penalty
-        weight = self._weight(w)
-
-        def residual(at: At, jet: Jet) -> Tensor:
-            rows = torch.cat(
-                [
-                    self._balance(at, jet),
-                    residuals.constitutive(self.medium, at, jet, *self.scales),
-                ],
-                1,
-            )
-            if not penalty:
-                return rows
-            least = residuals.parallel_flux(self.medium, at, jet, self.operator.scales.strongest)
-            return torch.cat(
-                [rows, least[:, None] * (penalty * self.scales[0] / self.scales[1])], 1
-            )
-
-        a, b, rate = self._rows(functools.partial(residual, at), x, weight)
-        local = torch.ones_like(b)
-        local[:, 0], local[:, 1 + d :] = self.local, 0.0
-        heat = w / a[:, 0, 1, 1]  # the coefficient of div σ
-        varying = self._at_times(self._balance, x, weight) if varies(self.medium.source) else None
-        return Block(x, w, a, b, local, heat, rate, self._at_times(residual, x, weight), varying)
-
-    def _balance(self, at: At, jet: Jet) -> Tensor:
-        return residuals.balance(self.medium, at, jet, self.gauge.reach, self.gauge.scale)[:, None]
-
-    def walls(self, facets: Iterable[Facet]) -> list[Block]:
-        """One block for each condition that holds on any of the facets."""
-        groups: dict[int, list[Facet]] = defaultdict(list)
-        for facet in facets:
-            condition = self.operator.problem.boundary.get(str(facet.side))
-            if facet.side is not None and not isinstance(condition, Periodic):
-                groups[id(condition)].append(facet)
-        return [self._wall(joined(group)) for group in groups.values()]
-
-    def _wall(self, facet: Facet) -> Block:
-        x, w, normal = map(torch.tensor, (facet.x, facet.w, facet.normal))
-        condition, weight = self.operator.problem.boundary[str(facet.side)], self._surface(facet)
-
-        def residual(at: At, jet: Jet) -> Tensor:
-            normals = normal.repeat_interleave(len(at.x) // len(x), 0)
-            return residuals.side(condition, at, normals, jet, *self.scales)
-
-        a, b, _ = self._rows(lambda jet: residual(self.operator.at(x), jet), x, weight)
-        a = a[:, :, :1]
-        inflow = (a[:, 0, 0, 1:] * normal).sum(1)
-        heat = torch.zeros_like(w) if isinstance(condition, Dirichlet) else -w / inflow
-        share = inflow * self.gauge.scale / (self.gauge.length * weight)  # 0 Dirichlet, 1 Neumann
-        local = (1 - share * (1 - self.local))[:, None]
-        rows, timed = (
-            self._at_times(residual, x, weight),
-            any(map(varies, vars(condition).values())),
+        self.cell, self.gauge, self.degree = cell, gauge, degree
+        self.medium, self.volume = (
+            operator.problem.media[cell.region],
+            operator.problem.layout.volume,
         )
-        return Block(x, w, a, b, local, heat, None, rows, rows if timed else None)
+        self.fineness = min(1.0, float(cell.extent.max()) / (degree * gauge.length))
+
+    def inside(self, x: np.ndarray, w: np.ndarray) -> Points:
+        return self._points(x, np.zeros_like(x), w, w)
+
+    def on(self, facet: Facet) -> Points:
+        """A jump δ costs what a slope of δ does over one spacing of points, or a layer if thinner."""
+        spacing = 2 / np.linalg.norm(facet.normal @ self.cell.frame.T, axis=1) / self.degree
+        length = self.gauge.length
+        cost = facet.w * length**2 / spacing.clip(max=0.3 * length)
+        return self._points(facet.x, facet.normal, facet.w, cost)
 
     def joint(self, facet: Facet) -> tuple[Block, Tensor]:
         """The rows w·(u, σ·n) that meet another cell's, and their weights w [N, 2]."""
-        x, w, normal = map(torch.tensor, (facet.x, facet.w, facet.normal))
-        n, d = x.shape
-        weights = self._surface(facet)[:, None] * x.new_tensor([1, self.scales[0] / self.scales[1]])
-        units = torch.eye(1 + d, dtype=x.dtype).repeat(n, 1)  # the trace is linear in the outputs
-        a = residuals.trace(units, normal.repeat_interleave(1 + d, 0), 1.0, 1.0)
+        p, (n, d) = self.on(facet), facet.x.shape
+        weights = p.weight[:, None] * p.x.new_tensor([1, self.gauge.length / self.gauge.scale])
+        units = torch.eye(1 + d, dtype=p.x.dtype).repeat(n, 1)  # the trace is linear in the outputs
+        a = residuals.trace(units, p.normal.repeat_interleave(1 + d, 0), 1.0, 1.0)
         a = (a.reshape(n, 1 + d, 2).mT * weights[:, :, None])[:, :, None]
-        local = x.new_tensor([1, self.local]).expand(len(x), 2)
-        return Block(x, w, a, torch.zeros_like(weights), local, w), weights
+        local, zero = p.x.new_tensor([1, self.fineness]).expand(n, 2), torch.zeros_like(weights)
+        return Block(p, a, zero, local, p.w, zero[:, 0]), weights
 
-    def _weight(self, w: Tensor) -> Tensor:
-        return (w / self.operator.problem.layout.volume).sqrt() * self.gauge.weight
-
-    def _surface(self, facet: Facet) -> Tensor:
-        """A jump δ costs what a slope of δ over one spacing of points does."""
-        spacing = 2 / np.linalg.norm(facet.normal @ self.cell.frame.T, axis=1) / self.degree
-        spacing = spacing.clip(max=0.3 * self.gauge.length)  # a layer thinner than that still holds
-        return self._weight(torch.from_numpy(facet.w / spacing)) * self.gauge.length
-
-    def _rows(
-        self, residual: Callable[[Jet], Tensor], x: Tensor, weight: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Weighted a, b and the coefficient of u_t, with u counted from the offset."""
-        n, d = x.shape
-        state, offset = self.operator.about(x), self._offset(x)
-        first = torch.cat([state[:, 1:].mT, x.new_zeros(n, 1 + d, 1)], 2)
-        about = Jet(state[:, 0], first, x.new_zeros(n, 1 + d, 0))
-        rows = linearise(lambda jet: residual(jet._replace(value=jet.value + offset)), about)
-        a = torch.cat([rows.value[:, :, None], rows.first[..., :d].mT], 2)
-        rate = rows.first[:, 0, 0, d] * weight
-        return a * weight[:, None, None, None], rows.target * weight[:, None], rate
-
-    def _at_times(
-        self, residual: Callable[[At, Jet], Tensor], x: Tensor, weight: Tensor
-    ) -> Callable[..., Tensor]:
-        """A residual, less its u_t, as a function of m times and jets [N, 1 + d, 1 + d, m]."""
-
-        def rows(times: Tensor, jets: Tensor | None = None) -> Tensor:
-            (n, d), m = x.shape, len(times)
-            zero = x.new_zeros(()).expand(n * m, 1 + d, 1 + d)
-            flat = zero if jets is None else jets.movedim(3, 1).flatten(0, 1)
-            jet = Jet(flat[:, 0] + self._offset(x), flat[:, 1:].mT, zero[:, :, :0])
-            r = residual(At(x.repeat_interleave(m, 0), times.repeat(n)), jet)
-            return r.reshape(n, m, -1).mT * weight[:, None, None]
-
-        return rows
-
-    def _offset(self, x: Tensor) -> Tensor:
-        return x.new_tensor([self.operator.scales.offset] + [0.0] * x.shape[1])
+    def _points(self, x: np.ndarray, normal: np.ndarray, w: np.ndarray, cost: np.ndarray) -> Points:
+        table = np.empty((6, len(x)))
+        table[0], table[1] = w, np.sqrt(cost / self.volume) * self.gauge.weight
+        table[2:] = np.array([*self.gauge[:3], self.fineness])[:, None]
+        return Points(torch.tensor(x), torch.tensor(normal), *torch.from_numpy(table))
 
 
-def points_for(degree: int, dimension: int) -> int:
-    """Gauss points along each axis: about twice as many in all as a patch has sines."""
-    return 2 * math.ceil(
-        (degree * (1.5, 1.15, 1.0)[dimension - 1] + (2, 1.5, 1)[dimension - 1]) / 2
+class Request(NamedTuple):
+    """The points at which a cell wants rows: a rule for its inside, or None, and facets."""
+
+    collocator: Collocator
+    inside: tuple[np.ndarray, np.ndarray] | None
+    facets: Iterable[Facet]
+
+
+def collocate(operator: Operator, requests: Sequence[Request]) -> list[list[Block]]:
+    """For each request its interior block, then one for each condition on its facets.
+
+    Cells that share a medium or a condition are linearised together, since a call of the user's
+    functions and of autograd costs far more than a cell's points do.
+    """
+    wanted: list[tuple[int, Medium | Condition, Points]] = []
+    for i, (collocator, inside, facets) in enumerate(requests):
+        if inside is not None:
+            wanted.append((i, collocator.medium, collocator.inside(*inside)))
+        walls: dict[int, list[Facet]] = defaultdict(list)
+        for facet in facets:
+            condition = operator.problem.boundary.get(str(facet.side))
+            if facet.side is not None and not isinstance(condition, Periodic):
+                walls[id(condition)].append(facet)
+        for facet in map(joined, walls.values()):
+            wanted.append((i, operator.problem.boundary[str(facet.side)], collocator.on(facet)))
+    batches: dict[Hashable, list[int]] = defaultdict(list)
+    totals: dict[int, int] = defaultdict(int)
+    for k, (_, owner, points) in enumerate(wanted):
+        batches[id(owner), totals[id(owner)] // BATCH].append(k)
+        totals[id(owner)] += len(points.x)
+    made: dict[int, Block] = {}
+    for members in batches.values():
+        pieces = [wanted[k][2] for k in members]
+        made.update(zip(members, _blocks(operator, wanted[members[0]][1], pieces), strict=True))
+    blocks: list[list[Block]] = [[] for _ in requests]
+    for k, (i, _, _) in enumerate(wanted):
+        blocks[i].append(made[k])
+    return blocks
+
+
+def _blocks(operator: Operator, owner: Medium | Condition, pieces: list[Points]) -> list[Block]:
+    p = Points(*map(torch.cat, zip(*pieces, strict=True))) if len(pieces) > 1 else pieces[0]
+    (n, d), inside = p.x.shape, isinstance(owner, Medium)
+    if isinstance(owner, Medium):
+        law = _counted(functools.partial(_interior, operator, owner), operator)
+    else:
+        law = _counted(functools.partial(_wall, owner), operator)
+    state = operator.about(p.x)
+    first = torch.cat([state[:, 1:].mT, state.new_zeros(n, 1 + d, 1)], 2)  # the last is along t
+    rows = linearise(
+        functools.partial(law, p, operator.at(p.x)), Jet(state[:, 0], first, first[..., :0])
     )
+    a = torch.cat([rows.value[:, :, None], rows.first[..., : d * inside].mT], 2)
+    a, b = a * p.weight[:, None, None, None], rows.target * p.weight[:, None]
+    if isinstance(owner, Medium):
+        local = torch.ones_like(b)
+        local[:, 0], local[:, 1 + d :] = p.fineness, 0.0
+        heat = p.w / a[:, 0, 1, 1]  # the coefficient of div σ
+        data = (
+            _counted(functools.partial(_balance, owner), operator) if varies(owner.source) else None
+        )
+    else:
+        inflow = (a[:, 0, 0, 1:] * p.normal).sum(1)
+        heat = torch.zeros_like(p.w) if isinstance(owner, Dirichlet) else -p.w / inflow
+        share = inflow * p.scale / (p.length * p.weight)  # 0 if Dirichlet, 1 if Neumann
+        local = (1 - share * (1 - p.fineness))[:, None]
+        data = law if any(map(varies, vars(owner).values())) else None
+    counts = [len(piece.x) for piece in pieces]
+    parts = (t.split(counts) for t in (a, b, local, heat, rows.first[:, 0, 0, d] * p.weight))
+    return [Block(*fields, law, data) for fields in zip(pieces, *parts, strict=True)]  # type: ignore[call-arg]
+
+
+def _counted(law: Law, operator: Operator) -> Law:
+    """A law for jets whose u is counted from the offset."""
+    shift = torch.zeros(1 + operator.problem.dimension, dtype=torch.float64)
+    shift[0] = operator.scales.offset
+    return lambda p, at, jet: law(p, at, jet._replace(value=jet.value + shift))
+
+
+def _balance(medium: Medium, p: Points, at: At, jet: Jet) -> Tensor:
+    return residuals.balance(medium, at, jet, p.reach, p.scale)[:, None]
+
+
+def _interior(operator: Operator, medium: Medium, p: Points, at: At, jet: Jet) -> Tensor:
+    rows = [
+        _balance(medium, p, at, jet),
+        residuals.constitutive(medium, at, jet, p.length, p.scale),
+    ]
+    if operator.penalty:
+        least = residuals.parallel_flux(medium, at, jet, operator.scales.strongest)
+        rows.append((least * operator.penalty * p.length / p.scale)[:, None])
+    return torch.cat(rows, 1)
+
+
+def _wall(condition: Condition, p: Points, at: At, jet: Jet) -> Tensor:
+    return residuals.side(condition, at, p.normal, jet, p.length, p.scale)

@@ -120,7 +120,6 @@ class Evolution:
         for part, q in zip(
             self.system.parts, (vectors / self.root).split(self.counts), strict=True
         ):
-            assert part.interior.rate is not None
             target = q.new_zeros(*part.interior.b.shape, q.shape[1])
             target[:, 0] = part.interior.rate[:, None] * q
             targets.append([target])
@@ -132,12 +131,12 @@ class Evolution:
     def _data(self, slabs: Slabs) -> tuple[Slabs, Tensor, list[Tensor]]:
         """The data as a few shapes times signals [K, order, r] on slabs that resolve them."""
         blocks = [block for part in self.system.parts for block in part.blocks]
-        sources = [block.varying for block in blocks if block.varying is not None]
+        sources = [(block, block.data) for block in blocks if block.data is not None]
         signals = torch.ones_like(slabs.nodes)[..., None]
         patterns = signals.new_zeros(0, 0)
         if sources:
             slabs, samples = self._sample(
-                slabs, lambda t: -torch.cat([source(t)[:, 0] for source in sources]).T
+                slabs, lambda t: -torch.cat([b.rows(law, t)[:, 0] for b, law in sources]).T
             )
             left, values, right = torch.linalg.svd(samples.flatten(0, 1), full_matrices=False)
             rank = min(int((values > 0.03 * self.accuracy * values[0]).sum()), MOST_SHAPES // 2)
@@ -147,7 +146,7 @@ class Evolution:
         targets, row = {}, 0
         for block in blocks:
             targets[block] = torch.nn.functional.pad(block.b[..., None], (0, patterns.shape[1]))
-            if block.varying is not None:
+            if block.data is not None:
                 targets[block][:, 0, 0] = 0
                 targets[block][:, 0, 1:] = patterns[row : (row := row + len(block.x))]
         parts = self.system.parts

@@ -4,15 +4,30 @@ from __future__ import annotations
 
 import heapq
 import math
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ..._physics.residuals import capacity
 from ..._problems.conditions import Neumann, Periodic
 from ..._problems.conductivity import eigenpairs
-from .collocation import Gauge, Operator
+from .operator import Operator
 from .partition import Cell
 from .resources import Resources
+
+
+class Gauge(NamedTuple):
+    """A cell's length ℓ and flux scale S, and the weight of all its rows.
+
+    In a transient, ℓ is how far heat goes in the time 1/shift along the best direction, and
+    `reach`, the length of the balance row, how far at the conductivity S.
+    """
+
+    length: float
+    scale: float
+    reach: float
+    weight: float
 
 
 def gauge_cells(
@@ -24,7 +39,9 @@ def gauge_cells(
     that much more exactly, or its temperature drifts at no cost in residual.
     """
     cells = list(neighbours)
-    measured = [resources.cached((operator, c), _measure, operator, c, resources) for c in cells]
+    measured = resources.cached_all(
+        {(operator, cell): cell for cell in cells}, lambda new: _measure(operator, new, resources)
+    )
     scales = [gauge.scale for gauge, _ in measured]
     grounds = [ground for _, ground in measured]
     if not any(grounds):
@@ -45,17 +62,25 @@ def gauge_cells(
     }
 
 
-def _measure(operator: Operator, cell: Cell, resources: Resources) -> tuple[Gauge, float]:
-    """A cell's scales, and the conductivity that ties it to a fixed level of u."""
-    problem, size = operator.problem, operator.scales.length
-    medium, x = problem.media[cell.region], torch.from_numpy(cell.inside)
-    values = eigenpairs(medium.conductivity, operator.at(x)._replace(u=operator.u(x))).values
-    weak, strong = (ends.log().mean().exp().item() for ends in values.aminmax(dim=1))
-    scale = weak ** (1 - operator.exponent) * strong**operator.exponent
-    reaction = operator.shift and operator.shift * capacity(medium, x).mean().item()
-    length, reach = (((3 / size) ** 2 + reaction / k) ** -0.5 for k in (strong, scale))
-    held = any(
-        facet.side and not isinstance(problem.boundary[facet.side], Neumann | Periodic)
-        for facet in resources.cached((cell, 2, "surface"), cell.surface, 2)
-    )
-    return Gauge(length, scale, reach, 1.0), math.inf if held else reaction * size**2
+def _measure(
+    operator: Operator, cells: list[Cell], resources: Resources
+) -> list[tuple[Gauge, float]]:
+    """Each cell's scales, and the conductivity that ties it to a fixed level of u."""
+    problem, size, found = operator.problem, operator.scales.length, {}
+    for region in {cell.region for cell in cells}:
+        own, medium = [cell for cell in cells if cell.region == region], problem.media[region]
+        x = torch.from_numpy(np.concatenate([cell.inside for cell in own]))
+        values = eigenpairs(medium.conductivity, operator.at(x)._replace(u=operator.u(x))).values
+        logs = torch.stack([*values.aminmax(dim=1), capacity(medium, x)], 1).log().numpy()
+        counts = np.array([len(cell.inside) for cell in own])
+        means = np.exp(np.add.reduceat(logs, counts.cumsum() - counts) / counts[:, None])
+        for cell, (weak, strong, c) in zip(own, means.tolist(), strict=True):
+            scale = weak ** (1 - operator.exponent) * strong**operator.exponent
+            reaction = operator.shift * c
+            length, reach = (((3 / size) ** 2 + reaction / k) ** -0.5 for k in (strong, scale))
+            held = any(
+                facet.side and not isinstance(problem.boundary[facet.side], Neumann | Periodic)
+                for facet in resources.cached((cell, "surface"), cell.surface, 2)
+            )
+            found[cell] = Gauge(length, scale, reach, 1.0), math.inf if held else reaction * size**2
+    return [found[cell] for cell in cells]

@@ -20,8 +20,8 @@ from ..._problems.data import At, evaluate
 from ..._problems.problems import Heat
 from ..._results.patchwork import History, Patchwork, Window
 from .check import Check, Snapshots
-from .collocation import Operator, State
 from .evolution import MOST_SHAPES
+from .operator import Operator, State
 from .partition import Partition
 from .refine import refine
 from .resources import Exhausted, Resources
@@ -58,24 +58,30 @@ class March(Stage):
         super().__init__(base, partition, resources, tol)
 
     def advance(self) -> None:
-        goal = max(self.tol, 0.03 * self.error)
-        if self.error > 0.5 * self.before and self.error < 0.03:
-            self.density, self.origin = 1.4 * self.density, self.origin / 3
-        self.density = max(self.density, 1.25 * goal ** (-1 / ORDER))
-        if self.before == math.inf:
+        self.density = max(self.density, 1.25 * max(self.tol, 0.03 * self.error) ** (-1 / ORDER))
+        if not self.size:
             self._resolve_start()
-        self.before = self.error
         super().advance()
+
+    def retune(self, attention: Tensor, reduction: float, flux: bool) -> bool:
+        """Shorten the steps, if the twins differ by far more than their residuals explain."""
+        check = self.attempt.check
+        explained = check.gain**2 * (check.twin_residual @ attention @ check.fineness**2)
+        stalled, self.before = 0.6 * self.before < self.error < 0.03, self.error
+        if (steps := bool(check.gap @ attention > 30 * explained)) or stalled:
+            self.density *= min(max((0.7 * reduction) ** (-1 / ORDER), 1.2), 2.0)
+            self.origin /= 3
+        return (steps and not stalled) or super().retune(attention, reduction, flux)
 
     def _resolve_start(self) -> None:
         """Fit the partition and the first steps to the sharpest layers, on a few cheap steps."""
-        self.end = 3 * self.schedule.earliest
+        self.end, error = 3 * self.schedule.earliest, math.inf
         for _ in range(10):
             super().advance()
-            if __import__("os").environ.get("TRACE"): print("pre", len(self.partition.cells), self.origin, float(self.attempt.check.gap @ self.attempt.log)**.5/self.scales.spread if self.scales.spread else 0, len(self.attempt.field.windows[0].slabs.widths))
             check, log = self.attempt.check, self.attempt.log
             size = max(self.scales.spread, math.sqrt(check.variance.max()), 1e-100)
-            if (error := math.sqrt(check.gap @ log) / size) < self.tol:
+            last, error = error, math.sqrt(check.gap @ log) / size
+            if error < self.tol or 0.7 * last < error < 0.003:  # what is left is the long steps'
                 break
             refine(self, log, self.tol / error, 0.75)
             self.origin = max(self.origin / 2, 10 * self.tol * self.schedule.earliest)
@@ -129,7 +135,8 @@ class March(Stage):
                 guess = self._state(system, weights)
                 if change**2 <= 0.03 * self.density**-ORDER * max(size, u.std().item()) ** 2:
                     break
-            steps.append(weights), values.append(u)
+            steps.append(weights)
+            values.append(u)
         return _window(system, times, steps, self.tol)
 
     def _state(self, system: System, weights: list[Tensor]) -> State:

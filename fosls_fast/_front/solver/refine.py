@@ -12,8 +12,9 @@ from ..._physics.residuals import capacity
 from ..._problems.breaks import breaks
 from ..._problems.conductivity import eigenpairs, is_uniform
 from ..._problems.data import At, evaluate, varies
+from ..._problems.geometry.ridges import Site, ridges
 from ..._problems.problems import Heat, Problem
-from .collocation import Operator
+from .operator import Operator
 from .partition import Cell, Partition
 from .stage import Stage
 from .system import DEGREES
@@ -30,11 +31,12 @@ def first_partition(problem: Problem, tol: float) -> Partition:
     corners = partition.corners
     centres = np.array([centre for centre, _ in layout.spheres]).reshape(-1, d)
     radii = np.array([radius for _, radius in layout.spheres])
+    edges = ridges(layout)
     smallest = 1e-6 * np.ptp(problem.domain.bounds, axis=0)
 
     def choose(cells: list[Cell]) -> tuple[int, float] | None:
         lo, hi = cells[0].lo, cells[0].hi
-        if d != 2 and (faces := _inner_faces(cells)):
+        if d != 2 and (faces := _inner_faces(cells) or _inner_edges(cells[0], edges)):
             return min(faces, key=lambda f: abs((f[1] - lo[f[0]]) / (hi - lo)[f[0]] - 0.5))
         near = np.linalg.norm(centres - centres.clip(lo, hi), axis=1) < radii * (1 - 1e-9)
         near &= 2 * radii < (hi - lo).max()
@@ -121,6 +123,20 @@ def _inner_faces(cells: list[Cell]) -> list[tuple[int, float]]:
         if (abs(facet.normal[:, axis]) == 1).all() and lo[axis] + margin < at < hi[axis] - margin:
             faces.append((axis, at))
     return faces
+
+
+def _inner_edges(cell: Cell, edges: list[Site]) -> list[tuple[int, float]]:
+    """The cuts after which each edge that runs along the cell's box is a whole edge of a box."""
+    cuts, margin = [], 1e-9 * (cell.hi - cell.lo)
+    for edge in edges:
+        reach = np.eye(3)[edge.axis] * edge.reach
+        start, stop = edge.point - reach, edge.point + reach
+        overlap = np.minimum(stop, cell.hi) - np.maximum(start, cell.lo)
+        if (overlap >= -margin).all() and overlap[edge.axis] > margin[edge.axis]:
+            for end in (start, stop):
+                within = (cell.lo + margin < end) & (end < cell.hi - margin)
+                cuts += [(int(axis), float(end[axis])) for axis in np.flatnonzero(within)]
+    return cuts
 
 
 def _data_breaks(operator: Operator, cell: Cell, axis: int) -> list[float]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+S = TypeVar("S")
 T = TypeVar("T")
 FACTOR_BYTES = 4 << 30  # the QR factors of one system
 CACHE_BYTES = 1 << 30
@@ -57,3 +58,10 @@ class Resources:
         while self._bytes > CACHE_BYTES:
             self._bytes -= self._cache.popitem(last=False)[1][1]
         return value
+
+    def cached_all(self, items: dict[Any, S], make: Callable[[list[S]], list[T]]) -> list[T]:
+        """`cached` for items by key, where those not yet known are best made together."""
+        known = {key: self._cache[key][0] for key in items if key in self._cache}
+        if new := [key for key in items if key not in known]:
+            known.update(zip(new, make([items[key] for key in new]), strict=True))
+        return [self.cached(key, known.get, key) for key in items]  # type: ignore[misc]

@@ -18,7 +18,7 @@ from ..._problems.data import evaluate
 from ..._problems.problems import Problem
 from ..._results.field import Residuals
 from .check import Check, Snapshots
-from .collocation import Operator
+from .operator import Operator
 from .partition import Partition
 from .resources import Resources
 from .singularities import Singularities
@@ -80,7 +80,7 @@ class Stage(ABC):
 
     def advance(self) -> None:
         """Solve on the partition as it now stands."""
-        self.penalise()
+        self._penalise()
         operators = self.operators if self.undecided else self.operators[:1]
         attempts = []
         for operator in operators:
@@ -94,6 +94,10 @@ class Stage(ABC):
         self.operators.sort(key=lambda operator: operator is not best)
         self.undecided = self.attempt.bound > 0.1 and len(self.partition.leaves) < 8
 
+    def retune(self, attention: Tensor, reduction: float, flux: bool) -> bool:
+        """Try to shrink the error of u or `flux` without refining; False if that will not do."""
+        return flux and self._penalise()
+
     @property
     def loosely_held(self) -> bool:
         """Whether some flux along the field barely changes the residual."""
@@ -104,7 +108,7 @@ class Stage(ABC):
         """Whether the true parallel flux is the least of those that fit."""
         return _no_drop_along_lines(self.operators[0])
 
-    def penalise(self) -> bool:
+    def _penalise(self) -> bool:
         """Weight the least parallel flux: far above the residual, yet with a square below tol.
 
         The square is what it biases u by. Returns whether the weight has changed.

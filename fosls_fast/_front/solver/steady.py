@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._results.patchwork import Patchwork
 from .check import Check, Snapshots
-from .collocation import Operator
+from .operator import Operator
 from .resources import Exhausted
 from .singularities import Singularities
 from .stage import Attempt, Stage
@@ -97,7 +97,6 @@ def equilibrium(system: System) -> Snapshots:
     volume = sum(block.w.sum() for block in interiors)
     drain = surplus(system)[0] / volume
     for block, target in zip(interiors, targets, strict=True):
-        assert block.rate is not None
         target[0][:, 0, 0] -= block.rate * drain
     weights = system.solve(targets)
     total = sum(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,8 +13,9 @@ from torch import Tensor
 from ..._lsq.frontal import Element, Factorisation
 from ..._lsq.patch import Patch, sine_layer
 from ..._problems.geometry import Facet
-from .collocation import Block, Collocator, Gauge, Operator, points_for
+from .collocation import Block, Collocator, Request, collocate
 from .gauges import gauge_cells
+from .operator import Operator
 from .partition import Cell, Contact, Partition
 from .resources import Resources
 from .singularities import Singularities
@@ -85,11 +87,20 @@ class System:
                 shared[cell].append((contact, n, facet))
         neighbours = {c: [b for entry in shared[c] for b in entry[0][:2]] for c in self.cells}
         gauges = gauge_cells(operator, neighbours, resources)
-        self.parts: list[Part] = []
-        for cell in self.cells:
-            key = operator, cell, gauges[cell], degrees[cell], patches[cell]
-            joints = tuple(entry[:2] for entry in shared[cell])
-            self.parts.append(resources.cached((key, joints), self._part, key, shared[cell]))
+        owners = {
+            (operator, c, gauges[c], patches[c]): (
+                Collocator(operator, c, gauges[c], degrees[c]),
+                patches[c],
+            )
+            for c in self.cells
+        }
+        rows = resources.cached_all(owners, self._blocks)
+        self.parts = [
+            resources.cached((key, *(entry[:2] for entry in joints)), _part, *own, blocks, joints)
+            for (key, own), blocks, joints in zip(
+                owners.items(), rows, shared.values(), strict=True
+            )
+        ]
         self.mosaic = partition.mosaic([part.patch for part in self.parts])
         self.floating = not operator.shift and not any(part.grounded for part in self.parts)
         self._factors: Factorisation | None = None
@@ -118,7 +129,6 @@ class System:
 
     def _element(self, part: Part, pinned: bool) -> Element:
         device, interior = self.resources.device, part.interior
-        assert interior.rate is not None
         a = interior.a.clone()
         a[:, 0, 0, 0] += self.operator.shift * interior.rate
         matrices = [part.patch.matrix(interior.x, a.to(device))]
@@ -142,24 +152,32 @@ class System:
         modes = self.singularities.modes(cell, degree)
         return Patch(torch.tensor(cell.centre), frequencies, phases, 1 + d, modes)
 
-    def _part(
-        self,
-        key: tuple[Operator, Cell, Gauge, int, Patch],
-        shared: list[tuple[Contact, int, Facet]],
-    ) -> Part:
-        self.resources.check_time()
-        collocator, patch = Collocator(*key[:4]), key[4]
-        blocks = self.resources.cached(key, self._blocks, collocator, patch)
-        joints = [Joint(contact, *collocator.joint(facet)) for contact, _, facet in shared]
-        return Part(collocator, patch, blocks, joints)
+    def _blocks(self, owners: list[tuple[Collocator, Patch]]) -> list[list[Block]]:
+        requests = []
+        for collocator, patch in owners:
+            self.resources.check_time()
+            cell, degree = collocator.cell, collocator.degree
+            n, rim = _inner_points(degree, len(cell.centre)), _rim_points(patch, degree)
+            rim = max(rim, n + rim // 2) if len(cell.centre) == 3 else rim  # walls have no traces
+            inside = self.resources.cached((cell, n, "volume"), cell.quadrature, n)
+            walls = self.resources.cached((cell, rim, "walls"), cell.walls, rim)
+            requests.append(Request(collocator, inside, walls))
+        return collocate(self.operator, requests)
 
-    def _blocks(self, collocator: Collocator, patch: Patch) -> list[Block]:
-        cell, degree = collocator.cell, collocator.degree
-        n, rim = points_for(degree, len(cell.centre)), _rim_points(patch, degree)
-        rim = max(rim, n + rim // 2) if len(cell.centre) == 3 else rim  # walls have no traces
-        inside = self.resources.cached((cell, n, "volume"), cell.quadrature, n)
-        walls = self.resources.cached((cell, rim, "walls"), cell.walls, rim)
-        return [collocator.interior(*inside), *collocator.walls(walls)]
+
+def _part(
+    collocator: Collocator,
+    patch: Patch,
+    blocks: list[Block],
+    shared: list[tuple[Contact, int, Facet]],
+) -> Part:
+    joints = [Joint(contact, *collocator.joint(facet)) for contact, _, facet in shared]
+    return Part(collocator, patch, blocks, joints)
+
+
+def _inner_points(degree: int, d: int) -> int:
+    """Gauss points along each axis. An even number keeps them off a cell's centre."""
+    return 2 * math.ceil((1.5 * degree + 2, 1.15 * degree + 1.5, degree + 1)[d - 1] / 2)
 
 
 def _rim_points(patch: Patch, degree: int) -> int:
@@ -169,5 +187,5 @@ def _rim_points(patch: Patch, degree: int) -> int:
     """
     d, modes = len(patch.centre), sum(map(len, patch.modes))
     if d < 3:
-        return points_for(degree, d) + modes // 3
+        return _inner_points(degree, d) + modes // 3
     return degree + round((modes / 5) ** 0.5)

@@ -20,8 +20,8 @@ from ..._problems.data import At, evaluate
 from ..._problems.problems import Heat
 from ..._results.patchwork import History, Window
 from .check import Check, Snapshots
-from .collocation import Operator
 from .evolution import Evolution
+from .operator import Operator
 from .partition import Partition
 from .resources import Exhausted, Resources
 from .schedule import Schedule

@@ -1,0 +1,38 @@
+"""The linear problem that one least-squares system stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..._physics.scales import Scales
+from ..._problems.data import At
+from ..._problems.problems import Problem
+
+State = Callable[[Tensor], Tensor]  # x [N, d] to the jets [N, 1 + d, 1 + d] of (u - offset, σ)
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """The linear problem (shift·c - div Λ∇) u = data that rows are made for."""
+
+    problem: Problem
+    scales: Scales
+    exponent: float = 1.0  # the flux scale is λ_min^(1 - exponent) · λ_max^exponent
+    penalty: float = 0.0  # the weight of the least parallel flux
+    shift: float = 0.0
+    ridge: float = 1e-14
+    time: float | None = None
+    state: State | None = None  # what a nonlinear problem is linearised about
+
+    def about(self, x: Tensor) -> Tensor:
+        d = x.shape[1]
+        return x.new_zeros(len(x), 1 + d, 1 + d) if self.state is None else self.state(x)
+
+    def u(self, x: Tensor) -> Tensor:
+        return self.about(x)[:, 0, 0] + self.scales.offset
+
+    def at(self, x: Tensor) -> At:
+        return At(x, None if self.time is None else x.new_full((len(x),), self.time))
