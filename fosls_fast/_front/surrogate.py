@@ -142,24 +142,43 @@ class Builder:
                     f"{self.family.describe(self.corners[0])} and {self.family.describe(values)}; "
                     "a surrogate's parameters may change only coefficients and data"
                 )
+        failures = []
         for values, problem in zip(batch, problems, strict=True):
-            where, tol = self.family.describe(values), SOLVES * self.tol
+            where = self.family.describe(values)
             try:
-                solver = self.family.solver(problem, tol, self.seed)
-                solution = solver.converge()
+                solver = self.family.solver(problem, SOLVES * self.tol, self.seed)
+                samples.append(Sample(values, problem, solver.converge()))
             except NotConverged as error:
                 self.resources.check_time()
-                raise Exhausted(f"the solve at {where} failed ({error})") from None
+                failure = Exhausted(f"the solve at {where} failed ({error})")
+                sample = error.solution and Sample(values, problem, error.solution)
+                if not (sample and sample.rounded):
+                    raise failure from None
+                samples.append(sample)
+                failures.append((sample, failure))
             except ValueError as error:
                 error.add_note(f"raised by the solve at {where}")
                 raise
-            samples.append(Sample(values, solution, solver.timeline and solver.timeline.earliest))
-        # A constant has no size of its own to measure errors against: it borrows the least.
-        known = [s.sizes for s in (*self.shapes.samples, *samples) if not s.constant]
-        for sample in (s for s in samples if s.constant):
-            least = torch.stack(known).amin(0) if known else sample.sizes + (sample.level or 1.0)
-            sample.sizes = least.clamp(min=1e-10 * sample.level / self.tol)
+        self._floor_sizes(samples)
+        for sample, failure in failures:
+            if sample.error > SOLVES * self.tol:
+                raise failure
         return samples
+
+    def _floor_sizes(self, samples: list[Sample]) -> None:
+        """Give a size to the samples that have next to none, as where a source passes through 0.
+
+        A constant borrows the least size of the others. No size is so small that `tol` of it
+        would be lost in the rounding of u, unless the whole family's is.
+        """
+        known = [s.sizes for s in (*self.shapes.samples, *samples) if not s.constant]
+        for sample in samples:
+            if not known:
+                sample.sizes = sample.sizes + (sample.level or 1.0)
+                continue
+            least, most = torch.stack(known).aminmax(dim=0)
+            floor = (1e-3 * most).clamp(max=1e-13 * sample.level / (SOLVES * self.tol))
+            sample.sizes = torch.maximum(least if sample.constant else sample.sizes, floor)
 
     def _fit(self, parameters: tuple[Parameter, ...]) -> tuple[Surrogate, Series]:
         shapes, slabs = self.shapes, self.shapes.slabs
@@ -173,9 +192,10 @@ class Builder:
         )
         series = regression.search(parameters, self.resources.check_time)
         nodes = (1, 1) if slabs is None else slabs.nodes.shape
-        coefficients = regression.coefficients(series).reshape(len(series.degrees), *nodes, -1)
-        parts = coefficients, shapes.mosaic, shapes.weights(shapes.basis), slabs
-        return Surrogate(series.parameters, series.degrees, *parts, math.inf, 0), series
+        degrees, coefficients = regression.coefficients(series)
+        parts = coefficients.reshape(len(degrees), *nodes, -1), shapes.mosaic
+        weights = shapes.weights(shapes.basis)
+        return Surrogate(series.parameters, degrees, *parts, weights, slabs, math.inf, 0), series
 
     def _error(self, model: Surrogate, sample: Sample) -> float:
         """The model's relative error, on the sample's own rule."""

@@ -79,13 +79,12 @@ class Misfit:
         values, old = self.unknowns.moved(point.values, step), point.solver.resources
         try:
             problem = self.family.problem(values)
-            if same_geometry(problem, point.solver.problem):
+            anchor = point.solver.problem
+            if same_geometry(problem, anchor) and problem.nonlinear == anchor.nonlinear:
                 resources = Resources(old.seed, old.device, self.family.seconds_left)
-                if (field := revisit(point.solver, problem, resources)) is not None:
-                    residuals, drift = self.readings.residuals(field, problem), float(norm(step))
-                    return point._replace(
-                        values=values, residuals=residuals, drift=point.drift + drift
-                    )
+                field = revisit(point.solver, problem, resources, self.readings.t)
+                residuals, drift = self.readings.residuals(field, problem), float(norm(step))
+                return point._replace(values=values, residuals=residuals, drift=point.drift + drift)
         except Exception as error:
             self._failed(values, error)
             return None

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from ..._lsq.slabs import Slabs
+from ..._physics.scales import Scales
+from ..._problems.problems import Problem
 from ..._results.patchwork import History, Mosaic, Patchwork
 from ..._results.solution import Solution
+from ..solver.schedule import earliest_time
 
 POINTS = (64, 900, 3000)  # at least, in a rule in 1, 2 and 3 dimensions
 
@@ -22,15 +25,15 @@ class Sample:
     count as in `solve`: for `Heat`, with t spread evenly and logarithmically from `earliest`.
     """
 
-    def __init__(self, values: np.ndarray, solution: Solution, earliest: float | None) -> None:
+    def __init__(self, values: np.ndarray, problem: Problem, solution: Solution) -> None:
         assert isinstance(solution.field, Patchwork | History)
-        self.values, self.field, self.earliest = values, solution.field, earliest
-        self.error, self.duration = solution.error_estimate, solution.duration
+        self.values, self.field, self.duration = values, solution.field, problem.duration
+        self.earliest = self.duration and earliest_time(self.duration, Scales.of(problem))
         self.times, edges = torch.zeros(1, dtype=torch.float64), None
         if isinstance(self.field, History):
             starts, windows = [0.0, *self.field.ends.tolist()], self.field.windows
             own = [w.slabs.edges[w.slabs.edges >= s] for w, s in zip(windows, starts, strict=False)]
-            edges = torch.cat([*own, self.times + earliest]).unique()
+            edges = torch.cat([*own, self.times + self.earliest]).unique()
             self.times = Slabs(edges, 2).nodes.flatten()
         self.slabs = None if edges is None else Slabs(edges, 2)
         w, u = self.rule()[1:]
@@ -39,7 +42,18 @@ class Sample:
         spread = (measures @ mean / measures.sum(1))[:, None] - mean
         self.sizes = (measures * (variance + spread**2)).sum(1).sqrt()
         self.level = math.sqrt(measures[-1] @ (variance + mean**2))
-        self.constant = bool(self.sizes.max() <= 1e-10 * self.level)
+        self.constant = bool(self.sizes.max() <= 1e-11 * self.level)
+        self._miss = solution.error_estimate * self.sizes
+
+    @property
+    def error(self) -> float:
+        """The solver's own, relative to `sizes` even if those have been raised."""
+        return (self._miss / self.sizes).max().item()
+
+    @property
+    def rounded(self) -> bool:
+        """Whether the solver's error is down to the rounding of u."""
+        return self._miss.max().item() < 1e-13 * self.level
 
     def rule(self) -> tuple[Tensor, Tensor, Tensor]:
         """Points [P, d], weights [P] that sum to 1, and u there at `times`, [P, m]."""
