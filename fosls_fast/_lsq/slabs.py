@@ -42,6 +42,9 @@ class Slabs:
         """The quadrature weights of `nodes`."""
         return self.widths[:, None] * _gauss(self.order)[1] / 2
 
+    def width_at(self, t: Tensor) -> Tensor:
+        return self.widths[torch.bucketize(t, self.edges[1:-1])]
+
     def bisect(self, which: Tensor) -> Slabs:
         """These slabs with those in the mask `which` halved."""
         middles = (self.edges[:-1] + self.widths / 2)[which]

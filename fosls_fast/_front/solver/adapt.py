@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 
@@ -99,7 +100,7 @@ class Solver:
 
     def _improve(self, errors: list[float], goal: float, power: float) -> None:
         """Refine the stages whose errors matter, and solve them again."""
-        stalled = len(self.errors) > 3 and min(self.errors[-3:]) > 0.5 * min(self.errors[:-3])
+        stalled = _stalled(self.errors, 3)
         if stalled and math.hypot(*(share.residual for share in self.verdict.shares)) < 3e-13:
             raise Exhausted("rounding keeps the residual from falling further")
         allowed = 0.9 * goal / math.sqrt(len(errors))
@@ -109,6 +110,7 @@ class Solver:
                 if not enough and not refine(stage, share.attention, allowed / error, power):
                     raise Exhausted("cells cannot be made smaller in float64")
                 stage.undecided |= stalled and len(self.errors) % 3 == 1
+                stage.undecided |= stage.drift(stage.attempt) > 0
                 stage.advance()
 
     def _look_closer(self) -> bool:
@@ -117,25 +119,30 @@ class Solver:
         for stage, share in zip(self.stages, self.verdict.shares, strict=True):
             solution = stage.attempt.solution
             missed = overlooked(solution, stage.attempt.check, share.attention, self.tol)
-            axes = range(self.problem.dimension)
+            axes: dict[int, list[float]] = {axis: [] for axis in range(self.problem.dimension)}
             if missed and divide(stage, {solution.system.cells[i]: axes for i in missed}):
                 stage.advance()
                 found = True
         return found
 
     def _settle_flux(self) -> Solution:
-        """Spend a bounded further effort on the flux, and withhold it if that is not enough."""
-        goal, unknowns = math.sqrt(self.tol), self._unknowns()
+        """Refine for the flux as long as that helps, and withhold it if that is not enough."""
+        goal, errors = math.sqrt(self.tol), [self.verdict.flux_error]
         solution = self._solution(goal)
-        try:
-            while self.verdict.flux_error > goal and self._unknowns() < 5 * unknowns + 3000:
-                if self._slack() * 1e-13 > goal:
+        # Where the data barely determine the flux, u is not kept waiting long for it.
+        most = 5 * self._unknowns() + 3000 if self._slack() > 1 else math.inf
+        with contextlib.suppress(Exhausted):
+            while solution.accuracy.flux_refusal and self._slack() * 1e-13 < goal:
+                if _stalled(errors, 5) or self._unknowns() > most:
                     break
-                self._improve([share.flux_error for share in self.verdict.shares], goal, 0.0)
-                if self._judge().error <= self.tol:
+                shares = self.verdict.shares
+                if self.verdict.error > self.tol:
+                    self._improve([share.error for share in shares], self.tol, 0.75)
+                else:
+                    self._improve([share.flux_error for share in shares], goal, 0.0)
+                errors.append(self._judge().flux_error)
+                if self.verdict.error <= self.tol:
                     solution = self._solution(goal)
-        except Exhausted:
-            pass
         return solution
 
     def _slack(self) -> float:
@@ -205,3 +212,8 @@ class Solver:
             "coefficient jumps there, state each side as a Material; otherwise loosen tol or raise "
             "max_seconds. The best solution found is this error's .solution"
         )
+
+
+def _stalled(errors: list[float], rounds: int) -> bool:
+    """Whether the last few rounds have failed to halve the error."""
+    return len(errors) > rounds and min(errors[-rounds:]) > 0.5 * min(errors[:-rounds])

@@ -30,6 +30,7 @@ class Snapshots:
     times: Tensor | None = None
     rates: Sequence[Tensor] | None = None
     memory: Callable[[Tensor], Tensor] | None = None  # x to [N, m]
+    trust: Tensor | None = None  # [m]: scales the residuals
     exact: bool = False  # whether the rows change with time, so that `a` does not serve
 
     def rows(self, cell: int, blocks: Sequence[Block]) -> tuple[list[Tensor], Tensor]:
@@ -54,7 +55,7 @@ class Snapshots:
                 r[:, 0] += block.rate[:, None] * jet[:, 0, 0, m:]
             if block.a.shape[2] > 1 and self.memory is not None:
                 r[:, 0] -= block.rate[:, None] * self.memory(block.x)
-            rows.append(r)
+            rows.append(r if self.trust is None else r * self.trust)
         return rows, jets[0][..., :m]
 
 
@@ -115,6 +116,7 @@ class Check:
     gap: Tensor  # between the twins' u
     flux_gap: Tensor
     roughness: Tensor  # [C, 2, d, m]: along each axis, the change of the gap and of u's slope
+    bending: list[Tensor]  # for each cell, the last of these at each interior point, [N, d, m]
     gain: float  # about the most that a unit of residual can change u
     flux_gain: float  # the same for σ ℓ/S
 
@@ -124,7 +126,7 @@ class Check:
         coarse = Residual.of(twin, system)
         volume = sum(part.interior.w.sum() for part in system.parts)
         m = solution.weights[0].shape[1]
-        ws, values, gaps, roughness, echoes = [], [], [], [], []
+        ws, values, gaps, roughness, bending, echoes = [], [], [], [], [], []
         for part, weights, noise, other in zip(
             system.parts, solution.weights, _noise(system), coarse.jets, strict=True
         ):
@@ -132,8 +134,10 @@ class Check:
             w, gap = part.interior.w / volume, jet[..., :m] - other
             extent = torch.from_numpy(part.collocator.cell.extent)[:, None]
             slopes = jet[:, 1:, 0, :m]
-            changes = torch.stack([gap[:, 1:, 0], slopes - slopes.mean(0)], 1) * extent
-            roughness.append((w @ changes.square().flatten(1)).reshape(changes.shape[1:]))
+            changes = torch.stack([gap[:, 1:, 0], slopes - slopes.median(0).values], 1) * extent
+            changes = changes.square() * w[:, None, None, None]
+            roughness.append(changes.sum(0))
+            bending.append(changes[:, 1])
             length, scale = part.collocator.gauge[:2]
             echo = jet[:, 0, :, m:] * w.sqrt()[:, None, None]
             echoes.append(torch.cat([echo[:, :1], echo[:, 1:] * (length / scale)], 1))
@@ -153,6 +157,7 @@ class Check:
             gap=w @ gap[:, 0].square(),
             flux_gap=w @ gap[:, 1:].square().sum(1),
             roughness=torch.stack(roughness),
+            bending=bending,
             gain=_gain(echo[:, 0]),
             flux_gain=_gain(echo[:, 1:].flatten(0, 1)),
         )

@@ -24,7 +24,7 @@ from .evolution import MOST_SHAPES
 from .operator import Operator, State
 from .partition import Partition
 from .refine import refine
-from .resources import Exhausted, Resources
+from .resources import Diverged, Resources
 from .schedule import Schedule
 from .stage import Attempt, Stage
 from .steady import Blend
@@ -169,7 +169,7 @@ def _window(system: System, times: np.ndarray, steps: list[list[Tensor]], tol: f
         ]
     )
     if not values.isfinite().all():
-        raise Exhausted("the solution blows up")
+        raise Diverged("the solution blows up")
     u, flux = values[:, 0], values[:, 1:].flatten(0, 1)
     values = torch.cat([part / part.norm().clamp(min=1e-300) for part in (u, flux)])
     _, sizes, right = torch.linalg.svd(values, full_matrices=False)

@@ -104,6 +104,8 @@ class Partition:
 
     def split(self, node: int, axis: int, cut: float) -> list[int]:
         """Cut a leaf's box in two; returns the new leaves that hold any of the domain."""
+        if not self.leaves[node][0].lo[axis] < cut < self.leaves[node][0].hi[axis]:
+            return [node]
         old = self.leaves.pop(node)
         level = {cell.region: self.levels.pop(cell) for cell in old}
         lo, hi, first = old[0].lo, old[0].hi, len(self.nodes)

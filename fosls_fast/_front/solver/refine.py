@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -72,44 +70,64 @@ def refine(stage: Stage, attention: Tensor, reduction: float, power: float) -> b
     residual, twin = check.residual.squares @ attention, check.twin_residual @ attention
     share, order = (residual * check.fineness ** (2 * power)).sort(descending=True, stable=True)
     left = share.flip(0).cumsum(0).flip(0)
-    marked = order[left > left[0] * min(max(0.3 * reduction**2, 0.003), 0.1)].tolist()
-    partition, cells, split = stage.partition, stage.attempt.solution.system.cells, {}
-    d = stage.problem.dimension
-    for i in marked:
+    count = int((left > left[0] * min(max(0.3 * reduction**2, 0.003), 0.1)).sum())
+    partition, system, d = stage.partition, stage.attempt.solution.system, stage.problem.dimension
+    split: dict[Cell, dict[int, list[float]]] = {}
+    grown = False
+    for i, part in zip(order[:count].tolist(), (share / share[0]).tolist(), strict=False):
         # A residual that falls fast with the level belongs to a smooth solution. A patch costs
         # the cube of its size, so a large one grows only if that will soon be enough.
-        ratio, level = (residual[i] / twin[i]).sqrt().item(), partition.levels[cells[i]]
-        soon = level < CHEAP or ratio ** (2.5 if level == CHEAP else 1.3) < reduction
-        if ratio < SMOOTH and (soon or d == 1) and level < len(DEGREES[d - 1]) - 1:
-            partition.levels[cells[i]] += 1
+        cell, ratio = system.cells[i], (residual[i] / twin[i]).sqrt().item()
+        level, smooth = partition.levels[cell], ratio < SMOOTH
+        x, bending = system.parts[i].interior.x.numpy(), (check.bending[i] @ attention).numpy()
+        layers = [_layers(cell, x, bending, axis) for axis in range(d)]
+        soon = level < CHEAP or d == 1 or ratio ** (2.5 if level == CHEAP else 1.3) < reduction
+        # In space a split makes eight cells and their traces, so even slow growth is cheaper.
+        if (smooth and soon) or (d == 3 and level < CHEAP - any(layers)):
+            if level < len(DEGREES[d - 1]) - 1:
+                partition.levels[cell], grown = level + 1, True
+                continue
+        if not smooth and part < 0.01:  # most likely the echo of a neighbour's trouble
             continue
         # The gap shows where the error lies, u's own bending which axis gave rise to it.
         roughness = (check.roughness[i] @ attention).prod(0).sqrt().numpy()
-        axes = np.flatnonzero(roughness >= (0.01 if ratio < SMOOTH else 0.25) * roughness.max())
-        split[cells[i]] = axes
-        if d > 1 and (ratio >= SMOOTH or level > CHEAP):
-            partition.levels[cells[i]] = max(level - 1, min(level, CHEAP - 1))
-    return divide(stage, split) or len(split) < len(marked)
+        axes = np.flatnonzero(roughness >= (0.01 if smooth else 0.25) * roughness.max())
+        split[cell] = {axis: [] if smooth else layers[axis] for axis in axes.tolist()}
+        if d > 1 and (not smooth or level > CHEAP):
+            partition.levels[cell] = max(level - 1, min(level, CHEAP - 1))
+    return divide(stage, split) or grown
 
 
-def divide(stage: Stage, axes: dict[Cell, Iterable[int]]) -> bool:
-    """Split the boxes of these cells along the given axes; False if all are too small."""
+def _layers(cell: Cell, x: np.ndarray, bending: np.ndarray, axis: int) -> list[float]:
+    """Cuts that part off the ends of a cell, if nearly all of u's bending lies close to them."""
+    lo, hi = cell.cloud[:, axis].min(), cell.cloud[:, axis].max()
+    s, share = (x[:, axis] - lo) / (hi - lo), bending[:, axis] / (bending[:, axis].sum() + 1e-300)
+    ends = [share[s < 0.15].sum(), share[s > 0.85].sum()]
+    cuts = (lo + 0.18 * (hi - lo), hi - 0.18 * (hi - lo))
+    return [cut for cut, end in zip(cuts, ends, strict=True) if end > 0.1 and sum(ends) > 0.9]
+
+
+def divide(stage: Stage, wishes: dict[Cell, dict[int, list[float]]]) -> bool:
+    """Split the boxes of these cells along the given axes; False if all are too small.
+
+    A cut goes at a break in the data, else where wished, else through a corner, else halfway.
+    """
     partition, operator = stage.partition, stage.attempt.solution.system.operator
     d, changed = stage.problem.dimension, False
-    vertices = stage.singularities.points if d == 2 else np.empty((0, d))
+    corners = stage.singularities.points if d == 2 else np.empty((0, d))
     reach = abs(np.array(stage.problem.domain.bounds)).max(0)
     for node, cells in list(partition.leaves.items()):
-        wanted = {int(axis): cell for cell in cells for axis in axes.get(cell, ())}
         nodes = [node]
-        for axis, cell in wanted.items():
+        for axis, cell in {axis: cell for cell in cells for axis in wishes.get(cell, ())}.items():
             lo, hi = cell.cloud[:, axis].min(), cell.cloud[:, axis].max()
             if hi - lo < SMALLEST * reach[axis]:
                 continue
-            own = vertices[((cell.lo <= vertices) & (vertices <= cell.hi)).all(1), axis]
-            own = own[abs(own - (lo + hi) / 2) < 0.25 * (hi - lo)]
-            cuts = _data_breaks(operator, cell, axis) or own.tolist() or [(lo + hi) / 2]
-            cut = min(cuts, key=lambda c: abs(c - (lo + hi) / 2))
-            nodes = [child for node in nodes for child in partition.split(node, axis, cut)]
+            own = corners[((cell.lo <= corners) & (corners <= cell.hi)).all(1), axis]
+            own = own[abs(own - (lo + hi) / 2) < 0.25 * (hi - lo)].tolist()
+            breaks_, wished = _data_breaks(operator, cell, axis), wishes[cell][axis]
+            best = min(breaks_ or own or [(lo + hi) / 2], key=lambda c: abs(c - (lo + hi) / 2))
+            for cut in wished if wished and not breaks_ else [best]:
+                nodes = [child for node in nodes for child in partition.split(node, axis, cut)]
             changed = True
     return changed
 

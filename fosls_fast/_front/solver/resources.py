@@ -19,6 +19,10 @@ class Exhausted(Exception):  # noqa: N818
     """A limit was reached. The message completes "the solver stopped because ..."."""
 
 
+class Diverged(Exhausted):
+    """A nonlinear iteration did not settle."""
+
+
 class Resources:
     """The seed, device and deadline of a call, and a least-recently-used cache."""
 

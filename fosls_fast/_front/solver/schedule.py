@@ -18,9 +18,9 @@ from ..._problems.problems import Heat
 SCAN = 8192  # times at which the data are searched for pulses
 
 
-def earliest_time(duration: float, scales: Scales) -> float:
+def earliest_time(duration: float, scales: Scales, slower: float = 1.0) -> float:
     """A thousandth of the duration or of the decay time across the domain, whichever is shorter."""
-    return 1e-3 * min(duration, scales.diffusion_time / math.pi**2)
+    return 1e-3 * min(duration, slower * scales.diffusion_time / math.pi**2)
 
 
 class Schedule:
@@ -31,7 +31,10 @@ class Schedule:
     """
 
     def __init__(self, problem: Heat, scales: Scales) -> None:
-        self.duration, self.earliest = problem.duration, earliest_time(problem.duration, scales)
+        self.duration, self.earliest = (
+            problem.duration,
+            earliest_time(problem.duration, scales),
+        )
         scans = list(_scan(problem))
         self.steady_operator = all((v == v[0]).all() for is_h, v in scans if is_h)
         edges, pending = [0], [(0, SCAN)] if scans else []

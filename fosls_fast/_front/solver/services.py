@@ -33,7 +33,7 @@ def flux_scale(problem: Problem) -> float:
         for _ in range(4):
             stage.undecided = True
             stage.advance()
-            if stage.attempt.bound < 0.03 or not refine(stage, stage.attempt.even, 0.0, 0.0):
+            if stage.bound(stage.attempt) < 0.03 or not refine(stage, stage.attempt.even, 0.0, 0.0):
                 break
     exponent = stage.operators[0].exponent
     return scales.weakest ** (1 - exponent) * scales.strongest**exponent

@@ -20,7 +20,7 @@ from ..._results.field import Residuals
 from .check import Check, Snapshots
 from .operator import Operator
 from .partition import Partition
-from .resources import Resources
+from .resources import Diverged, Resources
 from .singularities import Singularities
 from .system import System
 
@@ -37,14 +37,6 @@ class Attempt(NamedTuple):
     even: Tensor
     log: Tensor
     early: Tensor
-
-    @property
-    def bound(self) -> float:
-        """The most that the residual could make of the relative error."""
-        weights = (self.even + self.log) * ~self.early
-        residual = self.check.residual.squares.sum(0) @ weights
-        size = (self.check.variance + self.check.mean**2) @ weights
-        return self.check.gain * math.sqrt(residual / (size + 1e-300))
 
     def residuals(self) -> Residuals:
         """For pictures: the interior rows at the twin's points, in units of u, at some times."""
@@ -82,17 +74,28 @@ class Stage(ABC):
         """Solve on the partition as it now stands."""
         self._penalise()
         operators = self.operators if self.undecided else self.operators[:1]
-        attempts = []
+        attempts, stops = [], []
         for operator in operators:
             try:
                 attempts.append((self._attempt(operator), operator))
-            except ValueError:
-                # A wrong flux scale can lead u out of the range of a nonlinear coefficient.
-                if not self.problem.nonlinear or (not attempts and operator is operators[-1]):
-                    raise
-        self.attempt, best = min(attempts, key=lambda pair: pair[0].bound)
+            except Diverged as stop:  # as a nonlinear problem may under the wrong flux scale
+                stops.append(stop)
+        if not attempts:
+            raise stops[0]
+        self.attempt, best = min(attempts, key=lambda pair: self.bound(pair[0]))
         self.operators.sort(key=lambda operator: operator is not best)
-        self.undecided = self.attempt.bound > 0.1 and len(self.partition.leaves) < 8
+        self.undecided = self.bound(self.attempt) > 0.1 and len(self.partition.leaves) < 8
+
+    def bound(self, attempt: Attempt) -> float:
+        """The most that the residual and the drift could make of an attempt's relative error."""
+        check, weights = attempt.check, (attempt.even + attempt.log) * ~attempt.early
+        drift = self.drift(attempt) ** 2
+        error = (check.gain**2 * check.residual.squares.sum(0) + drift) @ weights
+        return math.sqrt(error / ((check.variance + check.mean**2 + drift) @ weights + 1e-300))
+
+    def drift(self, attempt: Attempt) -> float:
+        """The RMS error in u that an attempt starts with, and that its residual cannot show."""
+        return 0.0
 
     def retune(self, attention: Tensor, reduction: float, flux: bool) -> bool:
         """Try to shrink the error of u or `flux` without refining; False if that will not do."""

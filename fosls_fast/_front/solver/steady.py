@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._results.patchwork import Patchwork
 from .check import Check, Snapshots
 from .operator import Operator
-from .resources import Exhausted
+from .resources import Diverged
 from .singularities import Singularities
 from .stage import Attempt, Stage
 from .system import System
@@ -63,7 +63,7 @@ class Steady(Stage):
                     break
             assert best is not None
             misfit, blend, system = best
-        raise Exhausted("Gauss-Newton does not settle: the problem may have no steady state")
+        raise Diverged("Gauss-Newton does not settle: the problem may have no steady state")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

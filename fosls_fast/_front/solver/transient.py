@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import weakref
 
 import torch
 from torch import Tensor
@@ -65,8 +66,8 @@ class Timeline:
         new.partition, new.size = old.partition.copy(), old.size
         old.first, new.first = False, True
         self.stages.insert(0, new)
-        old.advance()
         new.advance()
+        old.advance()
 
     def field(self) -> History:
         windows = tuple(stage.attempt.field for stage in self.stages)
@@ -125,7 +126,16 @@ class Span(Stage):
         check, window, parts = attempt.check, attempt.field, attempt.solution.system.parts
         size = self.size or math.sqrt(check.variance.max())
         allowed = max(10 * self.tol * size, 3 * math.sqrt(check.gap[~attempt.early].max())) ** 2
-        if not (bad := attempt.early & (check.gap > allowed)).any():
+        change = (
+            sum(
+                part.interior.w @ (part.sampler() @ (weights - start)).square()
+                for part, weights, start in zip(parts, attempt.solution.weights, fit, strict=True)
+            )
+            / self.problem.layout.volume
+        )
+        # A layer that grows as √t strays from the line by a fifth of its change, so ringing that
+        # is less than that stays.
+        if not (bad := attempt.early & (check.gap > allowed + change / 150)).any():
             return attempt
         end = sample.edges[1 + int(bad.nonzero().max()) // sample.order]
         kept = int((window.slabs.edges < end).sum())
@@ -136,14 +146,8 @@ class Span(Stage):
         line = torch.cat([share * last, 1 - share], 1)[None]
         amplitudes = torch.cat([line, pad(window.amplitudes[kept:], (0, 1))])
         shapes = tuple(torch.cat(pair, 1) for pair in zip(window.shapes, fit, strict=True))
-        change = sum(
-            part.interior.w @ (part.sampler() @ (s @ last.T - w))[:, 0].square()
-            for part, s, w in zip(parts, window.shapes, fit, strict=True)
-        )
-        # A layer that grows as √t strays from the line by about a fifth of its change.
-        gap = check.gap.masked_fill(
-            pad(sample.nodes.flatten() < end, (0, 1)), change / self.problem.layout.volume / 100
-        )
+        bridged = pad(sample.nodes.flatten() < end, (0, 1))
+        gap = check.gap.masked_fill(bridged, change[int(bridged.sum())] / 100)  # doubled later
         return attempt._replace(
             field=Window(window.mosaic, shapes, slabs, amplitudes),
             check=dataclasses.replace(check, gap=gap),
@@ -164,6 +168,28 @@ class Span(Stage):
             return pad(u, (0, 0, 0, part.patch.size - len(u)))
 
         return self.resources.cached((part.interior, "fit", self.first), fit, self.first)
+
+    def drift(self, attempt: Attempt) -> float:
+        """How far the window starts from where the one before ends, beyond what twins explain.
+
+        Under the wrong flux scale both twins lose their heat before the window begins.
+        """
+        if self.first:
+            return 0.0
+        stages = self.timeline.stages
+        before = stages[stages.index(self) - 1].attempt
+
+        def measure() -> float:
+            parts = attempt.solution.system.parts
+            x, w = (torch.cat([getattr(p.interior, k) for p in parts]) for k in ("x", "w"))
+            t = w.new_full((len(w),), self.start)
+            jump = w @ (attempt.field(x, t) - before.field(x, t))[:, 0].square() / w.sum()
+            gaps = attempt.check.gap[0].sqrt() + before.check.gap[-3:].max().sqrt()
+            return max((jump.sqrt() - 3 * gaps).item(), 0.0)
+
+        return self.resources.cached(
+            (weakref.ref(attempt.check), weakref.ref(before.check)), measure
+        )
 
     def attend(self, weights: Tensor) -> Tensor:
         """What the patches miss of the initial data counts at all times."""
@@ -191,4 +217,6 @@ class Span(Stage):
             times,
             [torch.cat([rate, shift * w], 1) for rate, w in zip(rates, fit, strict=True)],
             lambda x: pad(shift * self.initial(x)[:, None], (len(times), 0)),
+            # A residual acts only for as long as it lasts, which after a sudden change is briefly.
+            pad((10 * shift * window.slabs.width_at(times)).clamp(max=1), (0, 1), value=1),
         )

@@ -8,10 +8,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from .schedule import earliest_time
 from .stage import Stage
 
 TINY = 1e-300
+SAFETY = 2.5  # on the error that the twins imply, which is about unbiased
+FLOOR = 0.3  # of the error that the residual makes within its own cell
 
 
 class Share(NamedTuple):
@@ -44,11 +48,13 @@ class Verdict:
         usual = gap[: len(attempts[0].even)][~attempts[0].early].max()
         self.early = 2 * math.sqrt(attention * early @ (gap - 9 * usual).clamp(min=0))
         # A flux that vanishes is measured against a small part of what u could drive.
-        flux_size = max(math.sqrt(log @ flux), 1e-4 * scales.weakest * self.size / scales.length)
-        counts = [len(a.even) for a in attempts]
+        counted = [_flux_weights(stage) for stage in stages]
+        flux_size = math.sqrt(torch.cat(counted) @ flux)
+        flux_size = max(flux_size, 1e-4 * scales.weakest * self.size / scales.length)
+        late = (attention * ~early).split([len(a.even) for a in attempts])
         self.shares = [
-            _share(stage, stage.attend(weights), flux_size / scales.weakest * scales.length)
-            for stage, weights in zip(stages, (attention * ~early).split(counts), strict=True)
+            _share(stage, stage.attend(weights), flux_weights / flux_size**2)
+            for stage, weights, flux_weights in zip(stages, late, counted, strict=True)
         ]
         self.rounding = 2e-16 * level / self.size
         self.error = math.hypot(self.early, self.rounding, *(share.error for share in self.shares))
@@ -61,8 +67,20 @@ class Verdict:
         self.imbalance = float(lost / max(moved, flux_size * volume / scales.length))
 
 
-def _share(stage: Stage, attention: Tensor, flux_size: float) -> Share:
-    """`flux_size` is the flux as the change in u that it would make in the weakest conductor."""
+def _flux_weights(stage: Stage) -> Tensor:
+    """The flux counts in the logarithmic measure, but not in the flash of conduction along a field.
+
+    Then it is k times the slope of the initial data along the field, which rounding decides.
+    """
+    attempt, scales, duration = stage.attempt, stage.scales, stage.problem.duration
+    if duration is None or attempt.solution.times is None:
+        return attempt.log
+    start = earliest_time(duration, scales, slower=scales.anisotropy)
+    times = attempt.solution.times
+    return attempt.log * pad(times >= start, (0, len(attempt.log) - len(times)))
+
+
+def _share(stage: Stage, attention: Tensor, flux_attention: Tensor) -> Share:
     attempt, scales = stage.attempt, stage.scales
     check, operator = attempt.check, attempt.solution.system.operator
     by_cell = check.residual.squares @ attention
@@ -76,22 +94,16 @@ def _share(stage: Stage, attention: Tensor, flux_size: float) -> Share:
     # Twins agree on what the rows cannot see, so the residual and its gain set a floor.
     floor = FLOOR * check.gain * math.sqrt(by_cell @ check.fineness**2)
     error = max(min(factor * gap, gap + check.gain * residual), floor)
+    error = max(error, stage.drift(attempt) * math.sqrt(attention.sum()))
 
-    in_u = scales.length / scales.weakest / flux_size
     # Parallel fluxes that the rows barely hold need not improve as the residual does.
-    loosely_held = stage.loosely_held
-    flux_gap = math.sqrt(check.flux_gap @ attempt.log) * in_u
-    flux_error, slack = min(max(factor, loosely_held), 3) * flux_gap, 1.0
-    if loosely_held and not operator.penalty:
+    flux_gap = math.sqrt(check.flux_gap @ flux_attention)
+    flux_error, slack = min(max(factor, stage.loosely_held), 3) * flux_gap, 1.0
+    if stage.loosely_held and not operator.penalty:
         slack = scales.anisotropy ** (1 - operator.exponent)
-        loose = math.sqrt(check.residual.squares.sum(0) @ attempt.log) / flux_size
-        flux_error = max(
-            flux_error, min(0.1 * slack * loose * scales.anisotropy**operator.exponent, 1.0)
-        )
+        loose = math.sqrt(check.residual.squares.sum(0) @ flux_attention) / scales.length
+        flux_error = max(flux_error, min(0.1 * scales.anisotropy * scales.weakest * loose, 1.0))
     stage.debug = dict(
         gap=gap, ratio=ratio, res=residual, floor=floor, gain=check.gain, fgain=check.flux_gain
     )
     return Share(error, flux_error, residual, attention, slack)
-
-
-SAFETY, FLOOR = 2.5, 0.3
