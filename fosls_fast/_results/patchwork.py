@@ -40,12 +40,11 @@ class Mosaic:
 
     def locate(self, x: np.ndarray) -> np.ndarray:
         """The cell of each point of the domain."""
-        node, active = np.zeros(len(x), dtype=np.intp), np.arange(len(x))
-        while len(active := active[self.axes[node[active]] >= 0]):
-            at = node[active]
-            node[active] = self.children[at] + (x[active, self.axes[at]] >= self.cuts[at])
         present = np.unique(self.regions)
         region = self.layout.region(x) if len(present) > 1 else np.full(len(x), present[0])
+        node, on_cut = self._descend(x)
+        # A cut may run along a wall or interface, and the box beyond it hold the region elsewhere.
+        node[on_cut] = self._descend(self.layout.inward(x[on_cut], region[on_cut]))[0]
         keys, wanted = self._keys(self.leaves, self.regions), self._keys(node, region)
         order = keys.argsort(kind="stable")
         cell = order[np.searchsorted(keys, wanted, sorter=order).clip(max=len(keys) - 1)]
@@ -58,6 +57,18 @@ class Mosaic:
             own, (lo, hi) = np.flatnonzero(keys[cell] == keys[i]), self.boxes[i]
             cell[own] = i + self.layout.island(lo, hi, self.regions[i], x[own])
         return cell
+
+    def _descend(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The leaf of each point, and whether it passed within rounding of a cut."""
+        node, active = np.zeros(len(x), dtype=np.intp), np.arange(len(x))
+        on_cut, reach = np.zeros(len(x), dtype=bool), self.layout.reach
+        while len(active := active[self.axes[node[active]] >= 0]):
+            at = node[active]
+            axis = self.axes[at]
+            beyond = x[active, axis] - self.cuts[at]
+            node[active] = self.children[at] + (beyond >= 0)
+            on_cut[active[abs(beyond) <= reach[axis]]] = True
+        return node, on_cut
 
     def _keys(self, leaves: np.ndarray, regions: np.ndarray) -> np.ndarray:
         return leaves * (len(self.layout.regions) + 2) + regions

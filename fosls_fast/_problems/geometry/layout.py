@@ -1,5 +1,6 @@
 """A domain cut into regions: the geometry that the solver and the losses see."""
 
+import itertools
 import operator
 import reprlib
 from collections import defaultdict
@@ -9,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .arrays import as_points, cluster
+from .arrays import as_points, cluster, float32_slack
 from .domains import Box, Domain, partition_of
 from .plane import Plane
 from .records import OUTSIDE, Array, Facet, Indices, Vertex, Wall
@@ -77,6 +78,23 @@ class Layout:
     def region(self, x: ArrayLike) -> Indices:
         """The region at each point; OUTSIDE beyond rounding of the domain."""
         return self._parts.region(as_points(x, self.domain.dimension))
+
+    @cached_property
+    def reach(self) -> Array:
+        """More than any point that is accepted lies outside the domain, along each axis."""
+        return 2 * float32_slack(*self.domain.bounds, 1e-3) + 4 * self._parts.tol
+
+    def inward(self, x: Array, region: Indices) -> Array:
+        """The points, each moved within `reach` to lie strictly inside its region, if it can be."""
+        moved, pending = x.copy(), np.arange(len(x))
+        diagonals = np.array(list(itertools.product((1, -1), repeat=self.domain.dimension)))
+        for step in (*(4 * self._parts.tol * diagonals), *(self.reach * diagonals)):
+            if not len(pending):
+                break
+            inside = self._parts.scene.label(x[pending] + step) == region[pending]
+            moved[pending[inside]] += step
+            pending = pending[~inside]
+        return moved
 
     def locate_boundary(self, x: ArrayLike) -> tuple[Indices, Array]:
         """Each point's index into `domain.sides` (-1 off the boundary) and outward normal."""
