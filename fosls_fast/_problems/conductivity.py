@@ -124,8 +124,10 @@ def _decompose(matrix: Tensor, name: str, at: At) -> tuple[Tensor, Tensor]:
         raise TypeError(f"a Nonlinear {name} must return [N]; use FieldAligned for anisotropy")
     size = matrix.abs().amax((1, 2))
     require(size.isfinite(), f"{name} is not finite", at)
-    skew = (matrix - matrix.mT).abs().amax((1, 2))
-    require(skew <= 1e-6 * size, f"{name} is not symmetric", at)
+    # Rounding in Λ_ij goes with √(Λ_ii Λ_jj), which may lie far below the largest entry.
+    root = matrix.diagonal(dim1=1, dim2=2).abs().sqrt()
+    allowed = 1e-6 * root[:, :, None] * root[:, None, :] + 1e-12 * size[:, None, None]
+    require(((matrix - matrix.mT).abs() <= allowed).all((1, 2)), f"{name} is not symmetric", at)
     values, vectors = torch.linalg.eigh((matrix + matrix.mT) / 2)
     require(values[:, 0] > 0, f"{name} is not positive definite", at)
     return values.flip(1), vectors.mT.flip(1)

@@ -45,7 +45,7 @@ def as_float64(value: Any, name: str) -> Tensor:
         raise TypeError(f"{name} must be real numbers in a regular array: {error}") from error
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be real numbers, got {value!r:.80}")
-    return torch.from_numpy(np.array(array.astype(np.float64).filled(np.nan), order="C"))
+    return torch.from_numpy(np.array(np.ma.filled(array.astype(np.float64), np.nan), order="C"))
 
 
 def number(value: Any, name: str, *, positive: bool = False) -> float:
@@ -77,7 +77,14 @@ def datum(value: Any, name: str, *, positive: bool = False, nonlinear: bool = Fa
         if not nonlinear:
             raise TypeError(f"{name} cannot be Nonlinear; only conductivities and sources can")
         return value
-    return value if callable(value) else number(value, name, positive=positive)
+    if callable(value):
+        return value
+    if (values := as_float64(value, name)).numel() > 1:
+        raise ValueError(
+            f"{name} must be one number or a function, got shape {list(values.shape)}; wrap "
+            "measured values in Gridded or Scattered"
+        )
+    return number(values, name, positive=positive)
 
 
 def varies(value: Any) -> bool:
@@ -128,12 +135,15 @@ def _call(function: Callable[..., Any], name: str, given: dict[str, Tensor | Non
         warnings.filterwarnings("ignore", "__array_wrap__", DeprecationWarning)
         try:
             result = function(*(value.clone() for value in arguments.values()))
-        except (TypeError, AttributeError, ValueError, RuntimeError) as error:
+        except (TypeError, AttributeError, ValueError, RuntimeError, IndexError) as error:
             try:
                 result = function(*(value.numpy().copy() for value in arguments.values()))
-            except Exception:
+            except Exception as second:
                 _check_signature(function, name, list(arguments))
-                error.add_note(f"raised by the function given as {name}")
+                error.add_note(
+                    f"raised by the function given as {name}, on tensors with x of shape "
+                    f"{list(arguments['x'].shape)}; on NumPy arrays it raised {second!r}"
+                )
                 raise error from None
     return as_float64(result, f"the result of {name}")
 

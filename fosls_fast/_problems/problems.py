@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,11 +47,18 @@ class Problem:
             raise TypeError(f"domain must be an Interval, Box, Polygon, Disk or Ball: {domain!r}")
         self.domain = domain
         self.boundary = by_side(boundary, domain)
+        if not isinstance(materials, Material | Iterable):
+            raise TypeError(f"materials must be a list of Material(region, ...): {materials!r}")
         self.materials = (materials,) if isinstance(materials, Material) else tuple(materials)
         self.media = [self._medium(values, "")]
         for i, material in enumerate(self.materials):
             if not isinstance(material, Material) or not isinstance(material.region, Domain):
                 raise TypeError(f"materials[{i}] must be a Material(region, ...): {material!r}")
+            if material.region.dimension != self.dimension:
+                raise ValueError(
+                    f"materials[{i}].region must be {self.dimension}-D like the domain, got "
+                    f"{material.region!r}"
+                )
             own = {key: getattr(material, key) for key in values}
             own = {key: values[key] if value is None else value for key, value in own.items()}
             self.media.append(self._medium(own, f"materials[{i}]."))
