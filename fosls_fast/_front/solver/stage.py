@@ -125,7 +125,9 @@ class Stage(ABC):
         penalty = 0.05 * math.sqrt(self.tol) / max(load, 1.0)
         needed = penalty * self.scales.anisotropy ** (1 - operator.exponent) > 1
         if needed and not 0.25 * penalty < operator.penalty < 4 * penalty:
-            self.operators[0] = dataclasses.replace(operator, penalty=penalty)
+            # The penalty leaves a residual, which rounding would chase with huge weights.
+            ridge = max(operator.ridge, 2e-13)
+            self.operators[0] = dataclasses.replace(operator, penalty=penalty, ridge=ridge)
         return self.operators[0] is not operator
 
     def attend(self, weights: Tensor) -> Tensor:
