@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import torch
 
+from .._physics.scales import Scales
 from .._problems.data import whole
 from .._problems.problems import Problem
 from .._results.solution import NotConverged
@@ -70,10 +71,12 @@ class Builder:
         self.family, self.linear, self.tol, self.seed = family, parameters, tol, seed
         self.wide = tuple(map(logarithmic, parameters))
         self.sobol = torch.quasirandom.SobolEngine(len(parameters), scramble=True, seed=seed)
-        self.corners = np.array([*itertools.product(*((p.low, p.high) for p in parameters))])
+        ends = [(p.low, p.high, *[0.0] * (p.low < 0 < p.high)) for p in parameters]
+        self.corners = np.array([*itertools.product(*ends)])  # and 0, where u may well vanish
         self.first = self._problem(self.corners[0])
         if self.first.duration is not None and "t" in family.names:
             raise ValueError("ranges names 't', which is the time of a Heat problem; rename it")
+        self.offset = Scales.of(self.first).offset
         self.resources = Resources(seed, torch.device("cpu"), family.max_seconds)
         self.shapes = Shapes(self.first, SHAPES * tol, self.resources)
         self.best: Surrogate | None = None
@@ -147,11 +150,11 @@ class Builder:
             where = self.family.describe(values)
             try:
                 solver = self.family.solver(problem, SOLVES * self.tol, self.seed)
-                samples.append(Sample(values, problem, solver.converge()))
+                samples.append(Sample(values, problem, solver.converge(), self.offset))
             except NotConverged as error:
                 self.resources.check_time()
                 failure = Exhausted(f"the solve at {where} failed ({error})")
-                sample = error.solution and Sample(values, problem, error.solution)
+                sample = error.solution and Sample(values, problem, error.solution, self.offset)
                 if not (sample and sample.rounded):
                     raise failure from None
                 samples.append(sample)
@@ -168,8 +171,8 @@ class Builder:
     def _floor_sizes(self, samples: list[Sample]) -> None:
         """Give a size to the samples that have next to none, as where a source passes through 0.
 
-        A constant borrows the least size of the others. No size is so small that `tol` of it
-        would be lost in the rounding of u, unless the whole family's is.
+        It is as small as the rounding of u allows, so that they pin the model where u vanishes
+        and its relative error holds close by.
         """
         known = [s.sizes for s in (*self.shapes.samples, *samples) if not s.constant]
         for sample in samples:
@@ -177,8 +180,10 @@ class Builder:
                 sample.sizes = sample.sizes + (sample.level or 1.0)
                 continue
             least, most = torch.stack(known).aminmax(dim=0)
-            floor = (1e-3 * most).clamp(max=1e-13 * sample.level / (SOLVES * self.tol))
-            sample.sizes = torch.maximum(least if sample.constant else sample.sizes, floor)
+            exact = least.clamp(min=max(sample.excess, 0.01 * sample.level))
+            level = exact if sample.constant else sample.level
+            floor = torch.minimum(1e-3 * most, torch.as_tensor(1e-13 * level / (SOLVES * self.tol)))
+            sample.sizes = torch.maximum(sample.sizes, floor)
 
     def _fit(self, parameters: tuple[Parameter, ...]) -> tuple[Surrogate, Series]:
         shapes, slabs = self.shapes, self.shapes.slabs
@@ -194,8 +199,8 @@ class Builder:
         nodes = (1, 1) if slabs is None else slabs.nodes.shape
         degrees, coefficients = regression.coefficients(series)
         parts = coefficients.reshape(len(degrees), *nodes, -1), shapes.mosaic
-        weights = shapes.weights(shapes.basis)
-        return Surrogate(series.parameters, degrees, *parts, weights, slabs, math.inf, 0), series
+        rest = shapes.weights(shapes.basis), slabs, self.offset
+        return Surrogate(series.parameters, degrees, *parts, *rest, math.inf, 0), series
 
     def _error(self, model: Surrogate, sample: Sample) -> float:
         """The model's relative error, on the sample's own rule."""

@@ -90,6 +90,7 @@ class Surrogate:
     mosaic: Mosaic  # of patches that give u alone
     shapes: tuple[Tensor, ...]  # [size, k] a cell
     slabs: Slabs | None
+    offset: float
     error_estimate: float
     solves: int
 
@@ -119,7 +120,7 @@ class Surrogate:
         z = self._coordinates(values, len(x))
         if len(z) != 1:
             x, t = x.expand(len(z), -1), None if t is None else t.expand(len(z))
-        return self._at(x, t, z)
+        return self._at(x, t, z) + self.offset
 
     def _coordinates(self, values: dict[str, Any], count: int) -> Tensor:
         """[1, n] or [N, n]."""
@@ -134,7 +135,7 @@ class Surrogate:
         return torch.stack(torch.broadcast_tensors(*columns), 1)
 
     def _at(self, x: Tensor, t: Tensor | None, z: Tensor) -> Tensor:
-        """u at checked points and times, for coordinates z [1, n] or [N, n]."""
+        """u - offset at checked points and times, for coordinates z [1, n] or [N, n]."""
         if len(z) == 1 and (t is None or (len(t) and t.min() == t.max())):
             return self.snapshots(x, None if t is None else t[:1], z)[:, 0]
         u, (m, _, order, k) = x.new_empty(len(x)), self.coefficients.shape
@@ -148,7 +149,7 @@ class Surrogate:
         return u
 
     def snapshots(self, x: Tensor, times: Tensor | None, z: Tensor) -> Tensor:
-        """u [N, m] at m times, for coordinates z [1, n]. Summing the shapes first saves k-fold."""
+        """u - offset [N, m] at m times, for z [1, n]. Summing the shapes first saves k-fold."""
         a, patches = self._in_time(self._table(z), times).T, self.mosaic.patches
         if len(patches) == 1:
             return patches[0].jets(x, self.shapes[0] @ a, False)[:, 0, 0]
@@ -236,6 +237,7 @@ SURROGATE = codec.Record(
         ),
         "shapes": codec.Many(codec.Array(..., "k")),
         "slabs": codec.Maybe(SLABS),
+        "offset": codec.REAL,
         "error_estimate": codec.Real(lambda error: error >= 0),
         "solves": codec.whole(0, 1 << 31),
     },

@@ -48,8 +48,8 @@ def test_anisotropy_and_field_angle(ranges):
     rng = np.random.default_rng(0)
     x = rng.random((1000, 2))
     for k in [1, 1e6, *10 ** rng.uniform(0, 6, 200)]:
-        values = {"k": k} | {"angle": rng.uniform(0, math.pi / 2) for _ in range(len(ranges) - 1)}
-        assert error(model(x, **values), wave(x, k, values.get("angle", 0.5))) < 1e-4
+        angle = {"angle": rng.uniform(0, math.pi / 2)} if "angle" in ranges else {}
+        assert error(model(x, k=k, **angle), wave(x, k, angle.get("angle", 0.5))) < 1e-4
     assert model.error_estimate < 1e-4
 
 
@@ -64,8 +64,8 @@ def test_the_error_is_relative_over_many_decades(name, low, high):
 
 def test_three_parameters():
     model = ff.surrogate(rod, {"k": (1, 3), "q": (0, 10), "h": (0.5, 2)}, 1e-3)
-    for k, q, h in np.random.default_rng(0).uniform([1, 0.01, 0.5], [3, 10, 2], (100, 3)):
-        assert error(model(X, k=k, q=q, h=h), arch(X, k, q, h)) < 1e-3
+    for k, power, h in np.random.default_rng(0).uniform([1, -6, 0.5], [3, 1, 2], (100, 3)):
+        assert error(model(X, k=k, q=10**power, h=h), arch(X, k, 10**power, h)) < 1e-3
 
 
 def test_a_nonlinear_problem():

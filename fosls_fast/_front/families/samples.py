@@ -19,21 +19,24 @@ POINTS = (64, 900, 3000)  # at least, in a rule in 1, 2 and 3 dimensions
 
 
 class Sample:
-    """The solution at some `values` of the parameters.
+    """The solution at some `values` of the parameters, less the family's `offset`.
 
     Its rule follows its own partition and slabs, so it sees whatever the solver resolved. Errors
     count as in `solve`: for `Heat`, with t spread evenly and logarithmically from `earliest`.
     """
 
-    def __init__(self, values: np.ndarray, problem: Problem, solution: Solution) -> None:
+    def __init__(
+        self, values: np.ndarray, problem: Problem, solution: Solution, offset: float
+    ) -> None:
         assert isinstance(solution.field, Patchwork | History)
         self.values, self.field, self.duration = values, solution.field, problem.duration
+        self.offset = offset
         self.earliest = self.duration and earliest_time(self.duration, Scales.of(problem))
         self.times, edges = torch.zeros(1, dtype=torch.float64), None
         if isinstance(self.field, History):
             starts, windows = [0.0, *self.field.ends.tolist()], self.field.windows
             own = [w.slabs.edges[w.slabs.edges >= s] for w, s in zip(windows, starts, strict=False)]
-            edges = torch.cat([*own, self.times + self.earliest]).unique()
+            edges = torch.cat([*own, self.times + (self.earliest or 0)]).unique()
             self.times = Slabs(edges, 2).nodes.flatten()
         self.slabs = None if edges is None else Slabs(edges, 2)
         w, u = self.rule()[1:]
@@ -41,7 +44,8 @@ class Sample:
         variance = w @ (u - mean).square()
         spread = (measures @ mean / measures.sum(1))[:, None] - mean
         self.sizes = (measures * (variance + spread**2)).sum(1).sqrt()
-        self.level = math.sqrt(measures[-1] @ (variance + mean**2))
+        self.level = math.sqrt(measures[-1] @ (variance + (mean + offset) ** 2))
+        self.excess = math.sqrt(measures[-1] @ (variance + mean**2))  # over the offset
         self.constant = bool(self.sizes.max() <= 1e-11 * self.level)
         self._miss = solution.error_estimate * self.sizes
 
@@ -67,12 +71,13 @@ class Sample:
     def u(self, x: Tensor, times: Tensor) -> Tensor:
         """[len(x), len(times)] for ascending times."""
         if not isinstance(self.field, History):
-            return self.field(x)[:, :1]
+            u = self.field.mosaic.jets(x, self.field.weights)[:, 0, 0]
+            return u + (self.field.offset - self.offset)
         which, parts = torch.bucketize(times, self.field.ends[:-1]), []
         for i in which.unique().tolist():
             window = self.field.windows[i]
             parts.append(window.mosaic.jets(x, window.weights(times[which == i]))[:, 0, 0])
-        return torch.cat(parts, 1) + self.field.offset
+        return torch.cat(parts, 1) + (self.field.offset - self.offset)
 
     def attention(self, slabs: Slabs | None) -> Tensor:
         """Turns mean squares in space, at the nodes of slabs, into a squared relative error."""

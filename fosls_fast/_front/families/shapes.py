@@ -131,7 +131,7 @@ class Shapes:
         )
         share, order = squares.sort(descending=True, stable=True)
         left, halve = share.flip(0).cumsum(0).flip(0), {}
-        for i in order[left > max(0.5 * allowed, 0.1 * left[0])].tolist():
+        for i in order[left > max(0.5 * allowed, 0.1 * left[0].item())].tolist():
             cell, now = cells[i], squares[i].item()
             if partition.levels[cell] < top - 1 and now < 0.1 * before.get(cell, math.inf):
                 partition.levels[cell] += 1
