@@ -42,7 +42,8 @@ class Powers:
         plane = torch.einsum("nvi,vci->cnv", x[:, None] - self.centres, self.g)
         radius = torch.hypot(*plane).clamp(min=1e-14)
         log_r, angle = radius.log()[:, which], torch.atan2(plane[1], plane[0] + 0.0)[:, which]
-        size = (real * log_r - imaginary * angle).exp()
+        # At the corner itself a mode is zero, however small its exponent, and adds no flux.
+        size = (real * log_r - imaginary * angle).exp() * (radius > 1e-14)[:, which]
         turn = real * angle + imaginary * log_r - np.pi / 2 * part
         power = torch.complex(size * turn.cos(), size * turn.sin())
         log = torch.complex(logs * log_r + (1 - logs), logs * angle)

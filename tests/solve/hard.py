@@ -116,6 +116,7 @@ def jump_along_a_wall():
         return polar(np.asarray(p) - [0.37, 0])[1] % (2 * np.pi)
 
     def g(p):
+        p = np.asarray(p)
         return np.where(p[:, 1] < 1e-12, np.pi * (p[:, 0] < 0.37), u(p))
 
     return Case(ff.Diffusion(SQUARE, 1.0, boundary=D(g)), 1e-7, u)
@@ -293,3 +294,15 @@ def transient_on_closed_field_lines():
     field = ff.FieldAligned(numeric([-BUMP.diff(y), BUMP.diff(x)], 2), 1e9)
     problem = ff.Heat(SQUARE, field, boundary=D(0), initial=numeric(BUMP, 2), duration=0.1)
     return Case(problem, 1e-4, numeric(BUMP * exp(-2 * pi**2 * t), 2, True))
+
+
+def chequered(k):
+    """Keller and Dykhne: heat crosses a square of four chequers as if its conductivity were √k."""
+    materials = [ff.Material(ff.Box(lo, np.add(lo, 0.5)), k) for lo in ([0, 0], [0.5, 0.5])]
+    walls = {"xmin": D(1), "xmax": D(0), "rest": N(0)}
+    problem = ff.Diffusion(SQUARE, 1.0, boundary=walls, materials=materials)
+    return Case(problem, 1e-6, values=[(([0.5, 0.5],), 0.5, 0)], outflows={"xmax": k**0.5})
+
+
+for contrast in (1e2, 1e4, 1e8):
+    HARD[f"chequers_of_contrast_{contrast:.0e}"] = lambda k=contrast: chequered(k)

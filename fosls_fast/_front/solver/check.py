@@ -186,4 +186,4 @@ def _gain(echoes: Tensor) -> float:
 def density(block: Block, rows: Tensor) -> Tensor:
     """The greatest square of a block's residuals per unit of quadrature weight, [m]."""
     used = (block.local > 0)[:, :, None]
-    return ((rows * used).square().sum(1) / block.w[:, None]).amax(0)
+    return ((rows * used).square().sum(1) / block.w[:, None])[block.w > 0].amax(0)

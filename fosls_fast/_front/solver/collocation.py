@@ -103,13 +103,15 @@ class Collocator:
         """A jump δ costs what a slope of δ does over one spacing of points, or a layer if thinner."""
         spacing = 2 / np.linalg.norm(facet.normal @ self.cell.frame.T, axis=1) / self.degree
         length = self.gauge.length
-        cost = facet.w * length**2 / spacing.clip(max=0.3 * length)
+        area = np.where(facet.w > 0, facet.w, facet.w.max())  # a pinned corner counts as any point
+        cost = area * length**2 / spacing.clip(max=0.3 * length)
         return self._points(facet.x, facet.normal, facet.w, cost)
 
     def joint(self, facet: Facet) -> tuple[Block, Tensor]:
         """The rows w·(u, σ·n) that meet another cell's, and their weights w [N, 2]."""
         p, (n, d) = self.on(facet), facet.x.shape
         weights = p.weight[:, None] * p.x.new_tensor([1, self.gauge.length / self.gauge.scale])
+        weights[p.w == 0, 1] *= 1e-14  # the flux at a pinned corner is infinite
         units = torch.eye(1 + d, dtype=p.x.dtype).repeat(n, 1)  # the trace is linear in the outputs
         a = residuals.trace(units, p.normal.repeat_interleave(1 + d, 0), 1.0, 1.0)
         a = (a.reshape(n, 1 + d, 2).mT * weights[:, :, None])[:, :, None]

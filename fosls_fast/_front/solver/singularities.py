@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from ..._lsq.patch import Modes
 from ..._physics.singular import Poles, Powers, Ridges, isotropic_axes
+from ..._problems.geometry import Facet
 from ..._problems.problems import Problem
 from .corners import Corner, Corners
 from .partition import Cell
@@ -38,6 +41,35 @@ class Singularities:
         self.points = np.array([corner.site.point for corner in found]).reshape(-1, self.d)
         self.axes = np.array([corner.g for corner in found]).reshape(-1, self.d)
         self.regions = np.array([corner.region for corner in found])
+        # Modes at edges make a cell several times dearer, so they wait until they are missed.
+        self.dormant = self.d == 3 and bool(found) and not self.corners.jumps
+        lowest = np.array([corner.terms[0][0].real if corner.terms else 1 for corner in found])
+        self.pins = np.unique(self.points[(0 < lowest) & (lowest < 0.4) & (self.d == 2)], axis=0)
+
+    def awake(self) -> Singularities:
+        """These singularities with the modes of edges in use."""
+        awake = copy.copy(self)
+        awake.dormant = False
+        return awake
+
+    def pinned(self, facet: Facet) -> Facet:
+        """A facet with a point of no area added at each severe corner that it ends at.
+
+        With a small exponent, r^-a is so like 2 - r^a at the usual points that the corner could
+        act as a source of heat. Only u at the corner itself tells them apart.
+        """
+        size = np.linalg.norm(np.ptp(facet.x, axis=0))
+        for pin in self.pins:
+            offsets = facet.x - pin
+            distance = np.linalg.norm(offsets, axis=1)
+            i = int(distance.argmin())
+            if (
+                distance[i] < 0.05 * size
+                and abs(offsets[i] @ facet.normal[i]) <= 0.02 * distance[i]
+            ):
+                x, normal = np.vstack([facet.x, pin]), np.vstack([facet.normal, facet.normal[i]])
+                facet = dataclasses.replace(facet, x=x, w=np.append(facet.w, 0.0), normal=normal)
+        return facet
 
     def modes(self, cell: Cell, degree: int) -> tuple[Modes, ...]:
         """The modes that a patch of this degree needs on a cell."""
@@ -48,7 +80,7 @@ class Singularities:
             < np.linalg.norm(cell.cloud - centre, axis=1).min()
             < NEAR * np.linalg.norm(cell.extent) + radius / 2
         ]
-        sources = list(self._near_corners(cell, degree))
+        sources = [] if self.dormant else list(self._near_corners(cell, degree))
         if self.d < 3:
             sources += [s for hole in holes for s in self._multipoles(cell, *hole, degree)]
             return (_powers(sources),) if sources else ()

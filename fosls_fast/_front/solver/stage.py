@@ -99,6 +99,11 @@ class Stage(ABC):
 
     def retune(self, attention: Tensor, reduction: float, flux: bool) -> bool:
         """Try to shrink the error of u or `flux` without refining; False if that will not do."""
+        check = self.attempt.check
+        slow = (check.residual.squares - 0.16 * check.twin_residual).sum(0) @ attention > 0
+        if slow and self.singularities.dormant and not self.operators[0].shift:
+            self.singularities = self.singularities.awake()
+            return True
         return flux and self._penalise()
 
     @property

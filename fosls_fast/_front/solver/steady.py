@@ -37,7 +37,8 @@ class Steady(Stage):
         blend = Blend(((1.0, self.attempt.field),) if hasattr(self, "attempt") else ())
         operator = dataclasses.replace(operator, state=blend)
         if blend.terms:
-            self.singularities = Singularities(self.problem, operator.u)
+            found = Singularities(self.problem, operator.u)
+            self.singularities = found if self.singularities.dormant else found.awake()
         system = self.system(operator)
         misfit = _misfit(system)
         for _ in range(60):

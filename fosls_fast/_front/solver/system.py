@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._lsq.frontal import Element, Factorisation
 from ..._lsq.patch import Patch, sine_layer
+from ..._problems.conditions import Dirichlet
 from ..._problems.geometry import Facet
 from .collocation import Block, Collocator, Request, collocate
 from .gauges import gauge_cells
@@ -80,11 +81,14 @@ class System:
         }
         rims = {cell: _rim_points(patches[cell], degrees[cell]) for cell in self.cells}
         shared: dict[Cell, list[tuple[Contact, int, Facet]]] = {cell: [] for cell in self.cells}
+        pinned = singularities.pinned
         for contact in partition.contacts():
             n = max(rims[contact.a], rims[contact.b])
             facets = resources.cached((contact, n), partition.facets, contact, n)
             for cell, facet in zip(contact, facets or (), strict=False):
-                shared[cell].append((contact, n, facet))
+                shared[cell].append(
+                    (contact, n, facet if contact.wrap is not None else pinned(facet))
+                )
         neighbours = {c: [b for entry in shared[c] for b in entry[0][:2]] for c in self.cells}
         gauges = gauge_cells(operator, neighbours, resources)
         owners = {
@@ -153,7 +157,7 @@ class System:
         return Patch(torch.tensor(cell.centre), frequencies, phases, 1 + d, modes)
 
     def _blocks(self, owners: list[tuple[Collocator, Patch]]) -> list[list[Block]]:
-        requests = []
+        requests, sides = [], self.operator.problem.boundary
         for collocator, patch in owners:
             self.resources.check_time()
             cell, degree = collocator.cell, collocator.degree
@@ -161,6 +165,12 @@ class System:
             rim = max(rim, n + rim // 2) if len(cell.centre) == 3 else rim  # walls have no traces
             inside = self.resources.cached((cell, n, "volume"), cell.quadrature, n)
             walls = self.resources.cached((cell, rim, "walls"), cell.walls, rim)
+            walls = [
+                self.singularities.pinned(facet)
+                if isinstance(sides.get(str(facet.side)), Dirichlet)
+                else facet
+                for facet in walls
+            ]
             requests.append(Request(collocator, inside, walls))
         return collocate(self.operator, requests)
 
