@@ -26,6 +26,9 @@ class Modes(Protocol):
     def jets(self, x: Tensor, derivatives: bool) -> Tensor:
         """[N, S, O, len(self)] at x [N, d]: the values and, if asked, each ∂_i."""
 
+    def combine(self, x: Tensor, amplitudes: Tensor, derivatives: bool) -> Tensor:
+        """`jets` times amplitudes [len(self), k], which need not form `jets`."""
+
 
 @dataclass(frozen=True, eq=False)
 class Patch:
@@ -60,7 +63,7 @@ class Patch:
         network = Layers((self.frequencies, last), (self.phases, None), ("sin",))
         result = push(network, self._seeds(x, derivatives)).unflatten(2, (self.outputs, -1))
         for modes, amplitudes in zip(self.modes, others, strict=True):
-            result = result + modes.jets(x, derivatives) @ amplitudes
+            result = result + modes.combine(x, amplitudes, derivatives)
         return result
 
     def _seeds(self, x: Tensor, derivatives: bool) -> Seeds:

@@ -8,6 +8,7 @@ exponents take dozens.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -37,27 +38,55 @@ class Powers:
         return len(self.terms)
 
     def jets(self, x: Tensor, derivatives: bool) -> Tensor:
-        which, real, imaginary, logs, part = self.terms.unbind(1)
-        which, a = which.long(), torch.complex(real, imaginary)
-        plane = torch.einsum("nvi,vci->cnv", x[:, None] - self.centres, self.g)
-        radius = torch.hypot(*plane).clamp(min=1e-14)
-        log_r, angle = radius.log()[:, which], torch.atan2(plane[1], plane[0] + 0.0)[:, which]
+        functions, mixing = self._functions(x, derivatives), self._mixing(derivatives)
+        jets = functions[self._distinct[1]].mT @ mixing.flatten(2)
+        return jets.permute(1, 2, 0).unflatten(1, mixing.shape[2:])
+
+    def combine(self, x: Tensor, amplitudes: Tensor, derivatives: bool) -> Tensor:
+        functions = self._functions(x, derivatives)
+        each = self._mixing(derivatives)[..., None] * amplitudes[:, None, None, None]
+        total = each.new_zeros(len(functions), *each.shape[1:])
+        total.index_add_(0, self._distinct[1], each)
+        return torch.tensordot(functions, total, ([0, 1], [0, 1]))
+
+    @functools.cached_property
+    def _distinct(self) -> tuple[Tensor, Tensor]:
+        """The f functions F(z) of which the terms are parts, [f, 4], and that of each term."""
+        return self.terms[:, :4].unique(dim=0, return_inverse=True)
+
+    def _functions(self, x: Tensor, derivatives: bool) -> Tensor:
+        """The real and imaginary parts of F, F′ and, for derivatives, F″: [f, 4 or 6, N]."""
+        which, real, imaginary, logs = self._distinct[0].T[..., None]
+        which, a = which[:, 0].long(), torch.complex(real, imaginary)
+        across, up = (self.g @ (x.T - self.centres[..., None])).unbind(1)
+        square = (across**2 + up**2).clamp(min=1e-28)
+        log_r, angle = (square.log() / 2)[which], torch.atan2(up, across + 0.0)[which]
         # At the corner itself a mode is zero, however small its exponent, and adds no flux.
-        size = (real * log_r - imaginary * angle).exp() * (radius > 1e-14)[:, which]
-        turn = real * angle + imaginary * log_r - np.pi / 2 * part
+        size = (real * log_r - imaginary * angle).exp() * (square > 1e-28)[which]
+        turn = real * angle + imaginary * log_r
         power = torch.complex(size * turn.cos(), size * turn.sin())
-        log = torch.complex(logs * log_r + (1 - logs), logs * angle)
-        inverse = (torch.complex(plane[0], -plane[1]) / radius**2)[:, which]
-        g = torch.complex(self.g[:, 0], self.g[:, 1])
-        lg = (self.conductivity * g[:, None]).sum(2)
-        g, lg = g[which].T, lg[which].T
-        slope = (power * inverse * (a * log + logs))[:, None]
-        value = torch.cat([(power * log).real[:, None], (slope * lg).real], 1)[:, None]
-        if not derivatives:
-            return value
-        bend = (power * inverse * inverse * (a * (a - 1) * log + (2 * a - 1) * logs))[:, None, None]
-        first = torch.cat([(slope * g).real[:, :, None], (bend * (g[:, None] * lg)).real], 2)
-        return torch.cat([value, first], 1)
+        inverse = torch.complex(across / square, -up / square)[which]
+        factor = torch.complex(logs * log_r + (1 - logs), logs * angle)
+        functions, rest = [power * factor], logs + 0j
+        for n in range(1 + derivatives):  # F⁽ⁿ⁾ = z^(a - n)·factor, and rest = z·factor′
+            power, factor, rest = power * inverse, (a - n) * factor + rest, (a - n) * rest
+            functions.append(power * factor)
+        return torch.stack([part for f in functions for part in (f.real, f.imag)], 1)
+
+    def _mixing(self, derivatives: bool) -> Tensor:
+        """What takes each term's `_functions` to its jet, [m, 4 or 6, S, 1 + d]."""
+        return self._mixings if derivatives else self._mixings[:, :4, :1]
+
+    @functools.cached_property
+    def _mixings(self) -> Tensor:
+        which, d = self.terms[:, 0].long(), self.centres.shape[1]
+        g = torch.complex(self.g[:, 0], self.g[:, 1])[which]
+        lg = (self.conductivity[which] * g[:, None]).sum(2)
+        c = g.new_zeros(len(g), 3, 1 + d, 1 + d)
+        c[:, 0, 0, 0], c[:, 1, 0, 1:], c[:, 1, 1:, 0] = 1, lg, g
+        c[:, 2, 1:, 1:] = g[:, :, None] * lg[:, None]
+        c *= torch.complex(1 - self.terms[:, 4], -self.terms[:, 4])[:, None, None, None]
+        return torch.stack([c.real, -c.imag], 2).flatten(1, 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +115,9 @@ class Ridges:
             jets[:, 1:] += e * (across[:, :1] * slope + gained[:, :1] * bend)
         return jets.flatten(3)
 
+    def combine(self, x: Tensor, amplitudes: Tensor, derivatives: bool) -> Tensor:
+        return self.jets(x, derivatives) @ amplitudes
+
 
 @dataclass(frozen=True, eq=False)
 class Poles:
@@ -107,6 +139,18 @@ class Poles:
         identity = torch.eye(3, dtype=x.dtype)[:, :, None]
         flux = (3 * pull[:, :, None] * (y * u**2)[:, None] - identity) * u[:, None] ** 3
         return torch.cat([value, torch.cat([(-pull * u**3)[:, :, None], flux], 2)], 1)
+
+    def combine(self, x: Tensor, amplitudes: Tensor, derivatives: bool) -> Tensor:
+        if derivatives:
+            return self.jets(x, True) @ amplitudes
+        # Measured from among the poles, which x stays clear of, the squares lose no digits.
+        x, c = x - self.centres[0], self.centres - self.centres[0]
+        own, theirs = ((y @ self.resistivity * y).sum(1) for y in (x, c))
+        u = torch.addmm(own[:, None] + theirs, x @ self.resistivity, c.T, alpha=-2).rsqrt_()
+        cube = u**3
+        moments = torch.tensordot(cube, c[:, :, None] * amplitudes[:, None], 1)
+        flux = moments - x[:, :, None] * (cube @ amplitudes)[:, None]
+        return torch.cat([(u @ amplitudes)[:, None], flux], 1)[:, None]
 
 
 class Wedge(NamedTuple):
