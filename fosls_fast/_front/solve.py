@@ -31,7 +31,7 @@ def solve(
             why and where, and carries the best solution found.
         ValueError: if the data are invalid, or have no steady state.
     """
-    with torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad():
         return prepare(problem, tol, seed, device, max_seconds).run()
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 
 import numpy as np
 import torch
@@ -66,21 +65,6 @@ class Solver:
         self.errors.append(verdict.error)
         if self.best is None or verdict.error < self.best.error_estimate:
             self.best = self._solution()
-        if os.environ.get("TRACE"):
-            import time
-
-            print(
-                f"  {time.process_time() - self.resources._deadline + self.resources.seconds:6.2f} est {verdict.error:.1e} early {verdict.early:.0e} flux {verdict.flux_error:.1e}",
-                self.tracer(self._solution()) if hasattr(self, "tracer") else "",
-            )
-            for s in self.stages:
-                print(
-                    "      ",
-                    len(s.partition.cells),
-                    np.bincount(list(s.partition.levels.values())),
-                    s.operators[0].exponent,
-                    {k: float(f"{v:.1e}") for k, v in s.debug.items()},
-                )
         return verdict
 
     def _meet_tolerance(self) -> None:

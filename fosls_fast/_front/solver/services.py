@@ -22,6 +22,7 @@ from .schedule import earliest_time
 CPU = torch.device("cpu")
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def flux_scale(problem: Problem) -> float:
     """The conductivity S at which the flux is S·∇u, from cheap trial solves if Λ is anisotropic."""
@@ -39,6 +40,7 @@ def flux_scale(problem: Problem) -> float:
     return scales.weakest ** (1 - exponent) * scales.strongest**exponent
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def assess(problem: Problem, field: Field) -> Accuracy:
     """How far a field is from a solution that `solve` makes at least ten times as accurate.

@@ -103,7 +103,4 @@ def _share(stage: Stage, attention: Tensor, flux_attention: Tensor) -> Share:
         slack = scales.anisotropy ** (1 - operator.exponent)
         loose = math.sqrt(check.residual.squares.sum(0) @ flux_attention) / scales.length
         flux_error = max(flux_error, min(0.1 * scales.anisotropy * scales.weakest * loose, 1.0))
-    stage.debug = dict(
-        gap=gap, ratio=ratio, res=residual, floor=floor, gain=check.gain, fgain=check.flux_gain
-    )
     return Share(error, flux_error, residual, attention, slack)

@@ -65,7 +65,9 @@ def periodic_ring_of_heat():
     def u(p, s):
         return 1 + np.exp(-4 * np.pi**2 * s) * np.sin(2 * np.pi * np.asarray(p)[:, 0] + 1)
 
-    return Case(ff.Heat(ROD, 1, boundary=ff.Periodic(), initial=lambda p: u(p, 0), duration=1), 1e-7, u)
+    return Case(
+        ff.Heat(ROD, 1, boundary=ff.Periodic(), initial=lambda p: u(p, 0), duration=1), 1e-7, u
+    )
 
 
 @case
@@ -146,7 +148,9 @@ def pipe():
 def anisotropic_round_a_hole():
     u = sp.log(x**2 / 30 + y**2)
     sigma = sp.diag(30, 1) * grad(u)
-    return steady(ff.Box([-1, -1], [1, 1]) - ff.Disk([0, 0], 0.3), [[30, 0], [0, 1]], u, sigma, 1e-6)
+    return steady(
+        ff.Box([-1, -1], [1, 1]) - ff.Disk([0, 0], 0.3), [[30, 0], [0, 1]], u, sigma, 1e-6
+    )
 
 
 @case
@@ -192,7 +196,9 @@ def checkerboard():
 def step_in_initial_data():
     def u(p, s):
         p, width = np.asarray(p)[:, 0], 2 * np.sqrt(s)
-        return sum(erf((p - c + 0.37) / width) - erf((p - c - 0.37) / width) for c in (-2, 0, 2)) / 2
+        return (
+            sum(erf((p - c + 0.37) / width) - erf((p - c - 0.37) / width) for c in (-2, 0, 2)) / 2
+        )
 
     problem = ff.Heat(ROD, 1, boundary=N(0), initial=lambda p: p < 0.37, duration=0.05)
     return Case(problem, 1e-5, u)
@@ -209,7 +215,9 @@ def _ramp_response(p, s):
 def wall_switched_on_and_off():
     walls = {"xmin": D(lambda p, s: (s > 0.25) & (s < 0.61)), "xmax": D(0)}
     problem = ff.Heat(ROD, 1, boundary=walls, initial=0, duration=1)
-    return Case(problem, 1e-3, lambda p, s: _ramp_response(p, s - 0.25) - _ramp_response(p, s - 0.61))
+    return Case(
+        problem, 1e-3, lambda p, s: _ramp_response(p, s - 0.25) - _ramp_response(p, s - 0.61)
+    )
 
 
 @case

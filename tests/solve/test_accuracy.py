@@ -1,0 +1,139 @@
+"""`solve` against exact solutions, published values and finite elements."""
+
+import math
+
+import numpy as np
+import pytest
+from cases import CASES, SQUARE, r7
+from generator import SMOOTH, random_case
+from hard import HARD
+from manufactured import error, flux_error
+from polygons import distance, random_part
+
+import fosls_fast as ff
+
+PATIENCE = 900  # seconds, so that a loaded machine fails nothing
+DEAR = {"S3-1e+00", "S3-1e+03", "S3-1e+06", "S3-1e+09", "S8", "H8", "quenched_cylinder"}
+DEAR |= {"narrow_source", "wall_switched_on_and_off"}
+
+
+def runs(cases, seeds):
+    return [
+        pytest.param(name, seed, marks=[pytest.mark.slow] * (seed > 0 or name in DEAR))
+        for name in cases
+        for seed in range(seeds)
+    ]
+
+
+def check(case, solution):
+    """Every known fact about a case holds to its target."""
+    tol = case.tol
+    assert solution.error_estimate <= tol
+    if case.exact is not None:
+        assert error(solution, case) <= tol
+    for where, value, digits in case.values:
+        assert solution(*where).item() == pytest.approx(value, abs=digits + 5 * tol * abs(value))
+    for side, value in case.outflows.items():
+        slack = 0.01 if tol >= 1e-3 else math.sqrt(tol)
+        assert solution.outflow(side).item() == pytest.approx(value, rel=slack, abs=1e-9)
+
+
+@pytest.mark.parametrize(("name", "seed"), runs(CASES, 5))
+def test_reference_problem(name, seed):
+    case = CASES[name]()
+    solution = ff.solve(case.problem, case.tol, seed=seed, max_seconds=PATIENCE)
+    check(case, solution)
+    assert solution.imbalance <= math.sqrt(case.tol)
+    if case.flux is None:
+        return
+    if name in ("S4-1e+09", "S4-1e+12"):  # its field lines join Dirichlet walls
+        with pytest.raises(ff.NotConverged, match="join two Dirichlet walls"):
+            solution.flux([0.3, 0.4])
+    else:
+        assert flux_error(solution, case) <= math.sqrt(case.tol)
+
+
+@pytest.mark.parametrize(("name", "seed"), runs([n for n in HARD if n != "heated_spot"], 2))
+def test_hard_problem(name, seed):
+    case = HARD[name]()
+    solution = ff.solve(case.problem, case.tol, seed=seed, max_seconds=PATIENCE)
+    check(case, solution)
+    if case.flux is not None:
+        assert flux_error(solution, case) <= math.sqrt(case.tol)
+
+
+def test_a_source_that_jumps_along_a_curve_meets_a_loose_tolerance():
+    case = HARD["heated_spot"]()
+    assert error(ff.solve(case.problem, 5e-2, max_seconds=PATIENCE), case) <= 5e-2
+
+
+def test_strong_anisotropy_keeps_the_maximum_principle():
+    u = ff.solve(r7().problem, 1e-3, max_seconds=PATIENCE)(
+        np.random.default_rng(0).random((10**5, 2))
+    )
+    assert u.min() >= -1e-3 and u.max() <= 1 + 1e-3
+
+
+@pytest.mark.parametrize("name", ["H1", "H5", "H7"])
+def test_the_first_instants_stay_near_the_initial_data(name):
+    case = CASES[name]()
+    problem, solution = case.problem, ff.solve(case.problem, case.tol, max_seconds=PATIENCE)
+    x = np.concatenate([problem.layout.sample(2000), problem.domain.bounds])
+    u0 = solution(x, 0.0).new_tensor(x)
+    u0 = problem.initial(u0) if callable(problem.initial) else problem.initial
+    everything = solution(x, problem.duration * np.random.default_rng(0).random(len(x)))
+    low, high = (
+        min(everything.min(), solution(x, 0).min()),
+        max(everything.max(), solution(x, 0).max()),
+    )
+    assert (solution(x, 0.0) - u0).abs().max() <= 10 * case.tol * (high - low)
+    for t in problem.duration * np.geomspace(1e-12, 1e-3, 19):
+        u = solution(x, t)
+        assert low - 0.05 * (high - low) <= u.min() and u.max() <= high + 0.05 * (high - low)
+
+
+def outcome(seed, seconds):
+    """The kind of a random problem, and its error over tol, or None if it was refused."""
+    kind, case = random_case(seed)
+    try:
+        return kind, error(ff.solve(case.problem, case.tol, max_seconds=seconds), case) / case.tol
+    except ff.NotConverged:
+        return kind, None
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 4, 5, 6, 7, 13, 15, 29])
+def test_random_problem(seed):
+    _, excess = outcome(seed, PATIENCE)
+    assert excess is not None and excess <= 3
+
+
+@pytest.mark.slow
+def test_two_hundred_random_problems():
+    # A conductivity that jumps along a slanted line takes all the time there is, and is refused.
+    outcomes = [outcome(seed, 5 if seed % 10 == 9 else 120) for seed in range(200)]
+    assert max(excess or 0 for _, excess in outcomes) <= 3
+    assert np.mean([excess is not None for kind, excess in outcomes if kind in SMOOTH]) >= 0.95
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(seed, marks=[pytest.mark.slow] * (seed not in (2, 7))) for seed in range(30)],
+)
+def test_random_part_agrees_with_finite_elements(seed):
+    problem, finite_elements = random_part(seed)
+    solution = ff.solve(problem, max_seconds=PATIENCE)
+    gaps = [distance(solution, finite_elements(14, 1))]
+    if gaps[0] > 3e-4:
+        # At a corner with a tiny exponent the elements converge slowly, but geometrically with
+        # each refinement there: the limit of their distance must then be zero.
+        gaps += [distance(solution, finite_elements(levels, 1)) for levels in (20, 26)]
+        limit = gaps[2] - (gaps[2] - gaps[1]) ** 2 / (gaps[2] - 2 * gaps[1] + gaps[0])
+        assert gaps[2] <= 3e-4 or abs(limit) <= 0.1 * gaps[2]
+
+
+def test_a_source_with_no_exact_solution_matches_its_series():
+    solution = ff.solve(ff.Diffusion(SQUARE, 1.0, 1.0, boundary=ff.Dirichlet(0.0)), 1e-8)
+    n = np.arange(1, 200, 2)
+    centre = 1 / 8 - (4 / (np.pi * n) ** 3 * (-1.0) ** (n // 2) / np.cosh(np.pi * n / 2)).sum()
+    assert solution([0.5, 0.5]).item() == pytest.approx(centre, rel=1e-8)
+    assert solution.outflow("xmin").item() == pytest.approx(0.25, rel=1e-6)
