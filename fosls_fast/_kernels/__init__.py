@@ -5,6 +5,7 @@ from .batch import Batch, Seeds
 from .jets import Jet, jet
 from .network import MLP, Layers, Sine
 from .operations import features, gram, jacobian, push, residuals, squares
+from .threads import side_by_side
 
 __all__ = [
     "MLP",
@@ -20,5 +21,6 @@ __all__ = [
     "jet",
     "push",
     "residuals",
+    "side_by_side",
     "squares",
 ]

@@ -13,6 +13,7 @@ S = TypeVar("S")
 T = TypeVar("T")
 FACTOR_BYTES = 4 << 30  # the QR factors of one system
 CACHE_BYTES = 1 << 30
+SMALL = 16384  # the bytes counted for an entry of no stated size
 
 
 class Exhausted(Exception):  # noqa: N818
@@ -50,7 +51,7 @@ class Resources:
         return claim
 
     def cached(
-        self, key: Hashable, make: Callable[..., T], *arguments: Any, size: int = 16384
+        self, key: Hashable, make: Callable[..., T], *arguments: Any, size: int = SMALL
     ) -> T:
         """`make(*arguments)`, or what it gave before under the same key."""
         if key in self._cache:
@@ -63,9 +64,15 @@ class Resources:
             self._bytes -= self._cache.popitem(last=False)[1][1]
         return value
 
-    def cached_all(self, items: dict[Any, S], make: Callable[[list[S]], list[T]]) -> list[T]:
+    def cached_all(
+        self,
+        items: dict[Any, S],
+        make: Callable[[list[S]], list[T]],
+        sizes: dict[Any, int] | None = None,
+    ) -> list[T]:
         """`cached` for items by key, where those not yet known are best made together."""
         known = {key: self._cache[key][0] for key in items if key in self._cache}
         if new := [key for key in items if key not in known]:
             known.update(zip(new, make([items[key] for key in new]), strict=True))
-        return [self.cached(key, known.get, key) for key in items]  # type: ignore[misc]
+        sizes = sizes or dict.fromkeys(items, SMALL)
+        return [self.cached(key, known.__getitem__, key, size=sizes[key]) for key in items]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._kernels import side_by_side
 from ..._lsq.frontal import Element, Factorisation
 from ..._lsq.patch import Patch, sine_layer
 from ..._problems.conditions import Dirichlet
@@ -122,16 +123,22 @@ class System:
     def _factorise(self) -> Factorisation:
         claim = self.resources.account()
         anchor = max(self.parts, key=lambda p: p.collocator.gauge.scale * p.collocator.cell.volume)
-        elements = []
+        sizes = {}
         for part in self.parts:
             traces = sum(joint.weights.numel() for joint in part.joints)
             rows = sum(block.b.numel() for block in part.blocks) + traces + part.patch.size
             claim(size := 8 * rows * (part.patch.size + traces))
-            key = part, self.floating and part is anchor
-            elements.append(self.resources.cached(key, self._element, *key, size=size))
+            sizes[part, self.floating and part is anchor] = size
+        elements = self.resources.cached_all({key: key for key in sizes}, self._elements, sizes)
         return Factorisation(elements, claim)
 
+    def _elements(self, keys: list[tuple[Part, bool]]) -> list[Element]:
+        if self.resources.device.type != "cpu":
+            return [self._element(*key) for key in keys]
+        return side_by_side(lambda key: self._element(*key), keys)  # a small QR threads poorly
+
     def _element(self, part: Part, pinned: bool) -> Element:
+        self.resources.check_time()
         device, interior = self.resources.device, part.interior
         a = interior.a.clone()
         a[:, 0, 0, 0] += self.operator.shift * interior.rate
