@@ -42,4 +42,6 @@ def linearise(residual: Callable[[Jet], Tensor], about: Jet) -> Rows:
         ]
     value, first, second = (torch.stack(parts, 1) for parts in zip(*slopes, strict=True))
     rows = Rows(value, first, second, -r.detach())
+    if not any(part.any() for part in about):
+        return rows
     return rows._replace(target=rows.target + rows.times(about))

@@ -65,6 +65,8 @@ class Slabs:
             values = _gauss(self.order)[3] @ values * (2 / self.widths)[:, None, None]
         slab, basis = self.locate(t)
         basis = basis.to(values.dtype)
+        if len(t) * values[0].numel() < 1 << 18:
+            return (basis[:, None] @ values[slab])[:, 0]
         result = values.new_empty(len(t), values.shape[2])
         for i in slab.unique().tolist():
             result[slab == i] = basis[slab == i] @ values[i]

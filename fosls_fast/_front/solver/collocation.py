@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -133,23 +133,34 @@ class Request(NamedTuple):
     facets: Iterable[Facet]
 
 
+def place(operator: Operator, request: Request) -> Iterator[tuple[Medium | Condition, Points]]:
+    """A request's points, by the medium or condition that holds at them."""
+    collocator, inside, facets = request
+    if inside is not None:
+        yield collocator.medium, collocator.inside(*inside)
+    walls: dict[int, list[Facet]] = defaultdict(list)
+    for facet in facets:
+        condition = operator.problem.boundary.get(str(facet.side))
+        if facet.side is not None and not isinstance(condition, Periodic):
+            walls[id(condition)].append(facet)
+    for facet in map(joined, walls.values()):
+        yield operator.problem.boundary[str(facet.side)], collocator.on(facet)
+
+
+def law_of(operator: Operator, owner: Medium | Condition) -> Law:
+    """The rows of a medium or a condition, before their weights."""
+    if isinstance(owner, Medium):
+        return _counted(functools.partial(_interior, operator, owner), operator)
+    return _counted(functools.partial(_wall, owner), operator)
+
+
 def collocate(operator: Operator, requests: Sequence[Request]) -> list[list[Block]]:
     """For each request its interior block, then one for each condition on its facets.
 
     Cells that share a medium or a condition are linearised together, since a call of the user's
     functions and of autograd costs far more than a cell's points do.
     """
-    wanted: list[tuple[int, Medium | Condition, Points]] = []
-    for i, (collocator, inside, facets) in enumerate(requests):
-        if inside is not None:
-            wanted.append((i, collocator.medium, collocator.inside(*inside)))
-        walls: dict[int, list[Facet]] = defaultdict(list)
-        for facet in facets:
-            condition = operator.problem.boundary.get(str(facet.side))
-            if facet.side is not None and not isinstance(condition, Periodic):
-                walls[id(condition)].append(facet)
-        for facet in map(joined, walls.values()):
-            wanted.append((i, operator.problem.boundary[str(facet.side)], collocator.on(facet)))
+    wanted = [(i, *pair) for i, r in enumerate(requests) for pair in place(operator, r)]
     batches: dict[Hashable, list[int]] = defaultdict(list)
     totals: dict[int, int] = defaultdict(int)
     for k, (_, owner, points) in enumerate(wanted):
@@ -168,11 +179,7 @@ def collocate(operator: Operator, requests: Sequence[Request]) -> list[list[Bloc
 def _blocks(operator: Operator, owner: Medium | Condition, pieces: list[Points]) -> list[Block]:
     p = Points(*map(torch.cat, zip(*pieces, strict=True))) if len(pieces) > 1 else pieces[0]
     (n, d), inside = p.x.shape, isinstance(owner, Medium)
-    if isinstance(owner, Medium):
-        law = _counted(functools.partial(_interior, operator, owner), operator)
-    else:
-        law = _counted(functools.partial(_wall, owner), operator)
-    state = operator.about(p.x)
+    law, state = law_of(operator, owner), operator.about(p.x)
     first = torch.cat([state[:, 1:].mT, state.new_zeros(n, 1 + d, 1)], 2)  # the last is along t
     rows = linearise(
         functools.partial(law, p, operator.at(p.x)), Jet(state[:, 0], first, first[..., :0])
