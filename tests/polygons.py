@@ -27,7 +27,7 @@ def random_part(seed):
         """The outline of some triangles."""
         union = shapely.union_all([shapely.Polygon(base.p[:, t].T) for t in base.t.T[triangles]])
         ring = np.array(union.exterior.coords[:-1])
-        index = [int(np.flatnonzero((base.p.T == point).all(1))[0]) for point in ring]
+        index = [int(np.flatnonzero((point == base.p.T).all(1))[0]) for point in ring]
         return nodes[:, index].T
 
     notch = block(*rng.choice([0, N - 2], 2), 2, 2)
@@ -62,7 +62,7 @@ def random_part(seed):
 
 
 def finite_elements(problem, mesh, levels, uniform=2):
-    """Cubic triangles on `mesh`, refined `uniform` times all over and `levels` times towards the vertices.
+    """Cubic triangles on `mesh`, refined `levels` times at vertices, then `uniform` times.
 
     Returns quadrature points, weights and u there. Coefficients must be constant in each region.
     """

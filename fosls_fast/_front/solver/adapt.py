@@ -185,9 +185,10 @@ class Solver:
             return f"no solution was reached because {reason}"
         worst = int(np.argmax([share.error for share in self.verdict.shares]))
         attempt, share = self.stages[worst].attempt, self.verdict.shares[worst]
-        squares = attempt.check.residual.squares[:, : len(share.attention)]
+        squares = attempt.check.residual.squares * share.attention
         cell, snapshot = divmod(int(squares.argmax()), squares.shape[1])
-        where = f"x = {np.array2string(attempt.solution.system.cells[cell].centre, precision=4, separator=', ')}"
+        centre = attempt.solution.system.cells[cell].centre
+        where = f"x = [{', '.join(f'{c:.4g}' for c in centre)}]"
         if attempt.solution.times is not None:
             where += f", t = {[*attempt.solution.times.tolist(), 0][snapshot]:.3g}"
         return (

@@ -100,7 +100,7 @@ class Collocator:
         return self._points(x, np.zeros_like(x), w, w)
 
     def on(self, facet: Facet) -> Points:
-        """A jump δ costs what a slope of δ does over one spacing of points, or a layer if thinner."""
+        """A jump δ costs what a slope of δ does over a spacing of points, or a thinner layer."""
         spacing = 2 / np.linalg.norm(facet.normal @ self.cell.frame.T, axis=1) / self.degree
         length = self.gauge.length
         area = np.where(facet.w > 0, facet.w, facet.w.max())  # a pinned corner counts as any point

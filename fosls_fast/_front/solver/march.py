@@ -117,15 +117,14 @@ class March(Stage):
         steps: list[list[Tensor]] = []
         for k in range(1, len(times)):
             first = max(k - ORDER, 0)
-            *past, shift = _lagrange(times[first : k + 1], times[k], rate=True)
-            memory = -sum(c * u for c, u in zip(past, values[first:], strict=True))
+            slopes = torch.from_numpy(_lagrange(times[first : k + 1], times[k], rate=True))
+            memory, shift = -slopes[:-1] @ torch.stack(values[first:]), slopes[-1].item()
             guess: State = self._initial
             if steps:
-                known = times[max(k - 3, 1) if k > ORDER else k - 1 : k]
-                shares = _lagrange(known, times[k]).tolist()
+                known = times[k - (3 if k > ORDER else 1) : k]
+                shares = torch.from_numpy(_lagrange(known, times[k]))[:, None]
                 cells = zip(*steps[-len(known) :], strict=True)
-                weights = [sum(c * w for c, w in zip(shares, cell, strict=True)) for cell in cells]
-                guess = self._state(system, weights)
+                guess = self._state(system, [torch.cat(cell, 1) @ shares for cell in cells])
             step = dataclasses.replace(operator, shift=shift, time=times[k])
             for _ in range(8 if self.problem.nonlinear else 1):
                 system = self.system(dataclasses.replace(step, state=guess), coarser)

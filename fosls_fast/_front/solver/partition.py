@@ -146,7 +146,7 @@ class Partition:
         """The shared surface as each of the two cells sees it, with the normal out of the first."""
         if (facets := self._facets(contact, n)) is None:
             return None
-        more = max(cell.wanted(facet, n) for cell, facet in zip(contact, facets, strict=False))
+        more = max(cell.wanted(facet, n) for cell, facet in zip(contact[:2], facets, strict=True))
         return facets if more == 1 else self._facets(contact, round(n * more))
 
     def _facets(self, contact: Contact, n: int) -> tuple[Facet, Facet] | None:

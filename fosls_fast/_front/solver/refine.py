@@ -83,10 +83,10 @@ def refine(stage: Stage, attention: Tensor, reduction: float, power: float) -> b
         layers = [_layers(cell, x, bending, axis) for axis in range(d)]
         soon = level < CHEAP or d == 1 or ratio ** (2.5 if level == CHEAP else 1.3) < reduction
         # In space a split makes eight cells and their traces, so even slow growth is cheaper.
-        if (smooth and soon) or (d == 3 and level < CHEAP - any(layers)):
-            if level < len(DEGREES[d - 1]) - 1:
-                partition.levels[cell], grown = level + 1, True
-                continue
+        grow = (smooth and soon) or (d == 3 and level < CHEAP - any(layers))
+        if grow and level < len(DEGREES[d - 1]) - 1:
+            partition.levels[cell], grown = level + 1, True
+            continue
         if not smooth and part < 0.01:  # most likely the echo of a neighbour's trouble
             continue
         # The gap shows where the error lies, u's own bending which axis gave rise to it.
@@ -118,7 +118,7 @@ def divide(stage: Stage, wishes: dict[Cell, dict[int, list[float]]]) -> bool:
     reach = abs(np.array(stage.problem.domain.bounds)).max(0)
     for node, cells in list(partition.leaves.items()):
         nodes = [node]
-        for axis, cell in {axis: cell for cell in cells for axis in wishes.get(cell, ())}.items():
+        for axis, cell in {k: c for c in cells for k in wishes.get(c, ())}.items():
             lo, hi = cell.cloud[:, axis].min(), cell.cloud[:, axis].max()
             if hi - lo < SMALLEST * reach[axis]:
                 continue
@@ -133,7 +133,7 @@ def divide(stage: Stage, wishes: dict[Cell, dict[int, list[float]]]) -> bool:
 
 
 def _inner_faces(cells: list[Cell]) -> list[tuple[int, float]]:
-    """The axis and coordinate of each flat face, normal to an axis, that crosses these cells' box."""
+    """The axis and coordinate of each flat face, normal to an axis, inside these cells' box."""
     lo, hi, faces = cells[0].lo, cells[0].hi, []
     for facet in (facet for cell in cells for facet in cell.surface(3)):
         axis = int(abs(facet.normal[0]).argmax())

@@ -85,10 +85,10 @@ def _relative(error: Tensor, size: Tensor, least: Tensor) -> float:
 def _imbalance(problem: Problem, field: Field, scales: Scales) -> float:
     """Heat produced less heat lost and stored, over the whole duration, relative to their sizes."""
     n = (64, 32, 14)[problem.dimension - 1]
-    rules = [
-        (problem.media[piece.region], *map(torch.from_numpy, problem.layout.quadrature(*piece, n)))
-        for piece in field.pieces(problem.duration)
-    ]
+    rules = []
+    for piece in field.pieces(problem.duration):
+        points, weights = map(torch.from_numpy, problem.layout.quadrature(*piece, n))
+        rules.append((problem.media[piece.region], points, weights))
 
     def at(x: Tensor, t: float | None) -> At:
         times = None if t is None else x.new_full((len(x),), t)

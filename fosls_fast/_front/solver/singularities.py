@@ -44,7 +44,7 @@ class Singularities:
         # Modes at edges make a cell several times dearer, so they wait until they are missed.
         self.dormant = self.d == 3 and bool(found) and not self.corners.jumps
         lowest = np.array([corner.terms[0][0].real if corner.terms else 1 for corner in found])
-        self.pins = np.unique(self.points[(0 < lowest) & (lowest < 0.4) & (self.d == 2)], axis=0)
+        self.pins = np.unique(self.points[(lowest > 0) & (lowest < 0.4) & (self.d == 2)], axis=0)
 
     def awake(self) -> Singularities:
         """These singularities with the modes of edges in use."""
@@ -111,7 +111,7 @@ class Singularities:
                 if self.d < 3
                 else ((2.1 if len(corner.site.sectors) == 1 else 1.5) if close else 1.1)
             )
-            terms = [(*t, part) for t in corner.terms if t[0].real < highest for part in (0, 1)]
+            terms = [(a, k, part) for a, k in corner.terms if a.real < highest for part in (0, 1)]
             if not terms or (cut := self._free_ray(cell, corner)) is None:
                 continue
             turned = -corner.g * abs(corner.g @ cut) / (corner.g @ cut) / abs(z[:, k]).max()

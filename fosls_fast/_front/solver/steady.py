@@ -46,7 +46,9 @@ class Steady(Stage):
             x = torch.cat([part.interior.x for part in system.parts])
             u = field(solution)(x)[:, 0]
             change = (u - system.operator.u(x)).square().mean().sqrt()
-            if change <= max(0.1 * self.tol * u.std(), 0.03 * misfit, 1e-13 * u.abs().max()):
+            if change <= max(
+                0.1 * self.tol * u.std().item(), 0.03 * misfit, 1e-13 * u.abs().max().item()
+            ):
                 return solution, dataclasses.replace(
                     operator, state=Blend(((1.0, field(solution)),))
                 )
@@ -95,7 +97,7 @@ def equilibrium(system: System) -> Snapshots:
     if not system.floating:
         return Snapshots(system, system.solve(targets))
     interiors = [part.interior for part in system.parts]
-    volume = sum(block.w.sum() for block in interiors)
+    volume = sum(block.w.sum().item() for block in interiors)
     drain = surplus(system)[0] / volume
     for block, target in zip(interiors, targets, strict=True):
         target[0][:, 0, 0] -= block.rate * drain
@@ -106,7 +108,7 @@ def equilibrium(system: System) -> Snapshots:
     )
     for w in weights:
         w[0] -= total / volume + system.operator.scales.offset  # the first sine is the constant
-    return Snapshots(system, weights, memory=lambda x: -drain.expand(len(x), 1))
+    return Snapshots(system, weights, memory=lambda x: x.new_full((len(x), 1), -drain))
 
 
 def surplus(system: System) -> tuple[float, float]:

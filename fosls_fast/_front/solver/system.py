@@ -86,7 +86,7 @@ class System:
         for contact in partition.contacts():
             n = max(rims[contact.a], rims[contact.b])
             facets = resources.cached((contact, n), partition.facets, contact, n)
-            for cell, facet in zip(contact, facets or (), strict=False):
+            for cell, facet in zip(contact[:2], facets or (), strict=False):
                 shared[cell].append(
                     (contact, n, facet if contact.wrap is not None else pinned(facet))
                 )

@@ -126,13 +126,11 @@ class Span(Stage):
         check, window, parts = attempt.check, attempt.field, attempt.solution.system.parts
         size = self.size or math.sqrt(check.variance.max())
         allowed = max(10 * self.tol * size, 3 * math.sqrt(check.gap[~attempt.early].max())) ** 2
-        change = (
-            sum(
-                part.interior.w @ (part.sampler() @ (weights - start)).square()
-                for part, weights, start in zip(parts, attempt.solution.weights, fit, strict=True)
-            )
-            / self.problem.layout.volume
-        )
+        changes = [
+            part.interior.w @ (part.sampler() @ (weights - start)).square()
+            for part, weights, start in zip(parts, attempt.solution.weights, fit, strict=True)
+        ]
+        change = torch.stack(changes).sum(0) / self.problem.layout.volume
         # A layer that grows as √t strays from the line by a fifth of its change, so ringing that
         # is less than that stays.
         if not (bad := attempt.early & (check.gap > allowed + change / 150)).any():

@@ -33,7 +33,9 @@ class Verdict:
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         attempts, scales = [stage.attempt for stage in stages], stages[0].scales
-        even, log, early = (torch.cat([a[k] for a in attempts]) for k in (3, 4, 5))
+        even, log, early = (
+            torch.cat([getattr(a, name) for a in attempts]) for name in ("even", "log", "early")
+        )
         mean, variance, flux, gap = (
             torch.cat([getattr(a.check, name) for a in attempts])
             for name in ("mean", "variance", "flux", "gap")
@@ -64,7 +66,7 @@ class Verdict:
             for name in ("imbalance", "moved")
         )
         volume = stages[0].problem.layout.volume
-        self.imbalance = float(lost / max(moved, flux_size * volume / scales.length))
+        self.imbalance = lost.item() / max(moved.item(), flux_size * volume / scales.length)
 
 
 def _flux_weights(stage: Stage) -> Tensor:
