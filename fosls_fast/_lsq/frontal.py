@@ -19,10 +19,13 @@ Traces = dict[Hashable, int]  # the size of each group of trace unknowns, in col
 
 
 class Front:
-    """The QR factors of a block whose first `own` columns occur in no other block."""
+    """The QR factors of a block whose first `own` columns occur in no other block.
+
+    They overwrite `matrix`, which is best given column-major.
+    """
 
     def __init__(self, matrix: Tensor, own: int, shared: Traces) -> None:
-        self.factors, self.tau = torch.geqrf(matrix)
+        self.factors, self.tau = torch.geqrf(matrix, out=(matrix, matrix.new_empty(0)))
         self.own, self.shared = own, shared
 
     @property
