@@ -31,7 +31,10 @@ class Solver:
         scales = Scales.of(problem)
         problem, self.valid = guarded(problem, scales)
         self.problem, self.tol, self.resources = problem, tol, resources
-        base, partition = Operator(problem, scales), first_partition(problem, tol)
+        base, partition = (
+            Operator(problem, scales),
+            first_partition(problem, tol, scales.anisotropy),
+        )
         self.timeline: Timeline | None = None
         self.stages: list[Stage]
         if not isinstance(problem, Heat):

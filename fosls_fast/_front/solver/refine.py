@@ -22,7 +22,7 @@ CHEAP = 4  # the level up to which patches grow freely
 SMALLEST = 1e-9  # of a cell's coordinates: below this, rounding moves its points too much
 
 
-def first_partition(problem: Problem, tol: float) -> Partition:
+def first_partition(problem: Problem, tol: float, anisotropy: float) -> Partition:
     """Boxes with at most a few corners and one hole each, at a level that suits `tol`."""
     layout, d = problem.layout, problem.dimension
     partition = Partition(layout, problem.periodic)
@@ -56,7 +56,9 @@ def first_partition(problem: Problem, tol: float) -> Partition:
         return axis, float(cuts[(cost + 2 * (1.5 - clearance).clip(0, 0.6).sum(1)).argmin()])
 
     partition.split_while(choose)
-    level = (2, 3 - (len(partition.cells) > 3) + (tol < 1e-5), 3 - (len(partition.cells) > 3))
+    # Flux scales are tried a level lower, where the best one serves as the next level's twin.
+    fine = tol < 1e-5 and anisotropy < 30
+    level = (2, 3 - (len(partition.cells) > 3) + fine, 3 - (len(partition.cells) > 3))
     partition.levels = dict.fromkeys(partition.cells, level[d - 1])
     return partition
 
