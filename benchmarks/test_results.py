@@ -6,15 +6,12 @@ import pytest
 from matplotlib.figure import Figure
 
 import fosls_fast as ff
+from benchmarks.inclusions import array
 
 
 @pytest.fixture(params=[2, 8], ids=lambda n: f"{n * n}-discs", scope="module")
 def solution(request):
-    n = request.param
-    centres = [[(i + 0.5) / n, (j + 0.5) / n] for i in range(n) for j in range(n)]
-    discs = [ff.Material(ff.Disk(centre, 0.3 / n), conductivity=100) for centre in centres]
-    sides = {"xmin": ff.Dirichlet(1), "xmax": ff.Dirichlet(0), "rest": ff.Neumann(0)}
-    return ff.solve(ff.Diffusion(ff.Box([0, 0], [1, 1]), 1, boundary=sides, materials=discs), 1e-3)
+    return ff.solve(array(request.param), 1e-3)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import time
 import cases
 import pytest
 import torch
-from manufactured import error
+from manufactured import error, remembered
 
 import fosls_fast as ff
 
@@ -32,14 +32,8 @@ def to_target(case, kind, seed):
 
 @pytest.mark.parametrize(("name", "kind"), ROWS)
 def test_time_to_target(name, kind, capsys):
-    case, known = cases.CASES[name](), {}
-    exact = case.exact
-
-    def remembered(*at):  # a series is slow, and is always asked at the same points
-        key = at[-1].tobytes()
-        return known[key] if key in known else known.setdefault(key, exact(*at))
-
-    case.exact = remembered
+    case = cases.CASES[name]()
+    case.exact = remembered(case.exact)
     seconds, iterations = zip(*[to_target(case, kind, s) for s in range(SEEDS)], strict=True)
     with capsys.disabled():
         print(

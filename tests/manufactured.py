@@ -1,8 +1,10 @@
 """Problems made from exact solutions with sympy, and the error measure they are judged by."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 import sympy as sp
 import torch
 
@@ -85,6 +87,17 @@ def samples(problem, n=20_000, seed=99):
     return [(points, end * s), (points, end * (1e-3 * min(1, diffusion / end)) ** s)]
 
 
+def remembered(exact):
+    """An exact solution that keeps its values: a series is slow, and `error` repeats its points."""
+    known = {}
+
+    def function(*at):
+        key = at[-1].tobytes()
+        return known[key] if key in known else known.setdefault(key, exact(*at))
+
+    return function
+
+
 def error(solution, case):
     """RMS error over the RMS of the exact solution about its mean; the worse of the time scales."""
     pairs = [(solution(*at), torch.as_tensor(case.exact(*at))) for at in samples(case.problem)]
@@ -95,3 +108,16 @@ def flux_error(solution, case):
     at = samples(case.problem)[0]
     exact = torch.as_tensor(case.flux(*at))
     return ((solution.flux(*at) - exact).norm() / exact.norm()).item()
+
+
+def check(case, solution):
+    """Every known fact about a case holds to its target."""
+    tol = case.tol
+    assert solution.error_estimate <= tol
+    if case.exact is not None:
+        assert error(solution, case) <= tol
+    for where, value, digits in case.values:
+        assert solution(*where).item() == pytest.approx(value, abs=digits + 5 * tol * abs(value))
+    for side, value in case.outflows.items():
+        slack = 0.01 if tol >= 1e-3 else math.sqrt(tol)
+        assert solution.outflow(side).item() == pytest.approx(value, rel=slack, abs=1e-9)

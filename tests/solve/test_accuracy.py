@@ -7,7 +7,7 @@ import pytest
 from cases import CASES, SQUARE, r7
 from generator import SMOOTH, random_case
 from hard import HARD
-from manufactured import error, flux_error
+from manufactured import check, error, flux_error
 from polygons import distance, random_part
 
 import fosls_fast as ff
@@ -23,19 +23,6 @@ def runs(cases, seeds):
         for name in cases
         for seed in range(seeds)
     ]
-
-
-def check(case, solution):
-    """Every known fact about a case holds to its target."""
-    tol = case.tol
-    assert solution.error_estimate <= tol
-    if case.exact is not None:
-        assert error(solution, case) <= tol
-    for where, value, digits in case.values:
-        assert solution(*where).item() == pytest.approx(value, abs=digits + 5 * tol * abs(value))
-    for side, value in case.outflows.items():
-        slack = 0.01 if tol >= 1e-3 else math.sqrt(tol)
-        assert solution.outflow(side).item() == pytest.approx(value, rel=slack, abs=1e-9)
 
 
 @pytest.mark.parametrize(("name", "seed"), runs(CASES, 5))
