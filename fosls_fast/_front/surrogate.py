@@ -198,9 +198,18 @@ class Builder:
         series = regression.search(parameters, self.resources.check_time)
         nodes = (1, 1) if slabs is None else slabs.nodes.shape
         degrees, coefficients = regression.coefficients(series)
-        parts = coefficients.reshape(len(degrees), *nodes, -1), shapes.mosaic
-        rest = shapes.weights(shapes.basis), slabs, self.offset
-        return Surrogate(series.parameters, degrees, *parts, *rest, math.inf, 0), series
+        model = Surrogate(
+            series.parameters,
+            degrees,
+            coefficients.reshape(len(degrees), *nodes, -1),
+            shapes.mosaic,
+            shapes.weights(shapes.basis),
+            slabs,
+            self.offset,
+            error_estimate=math.inf,
+            solves=0,
+        )
+        return model, series
 
     def _error(self, model: Surrogate, sample: Sample) -> float:
         """The model's relative error, on the sample's own rule."""

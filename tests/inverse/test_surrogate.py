@@ -198,6 +198,12 @@ def test_bad_families(make_problem, ranges, error, message):
         ff.surrogate(make_problem, ranges)
 
 
+def test_running_out_of_time():
+    with pytest.raises(ff.NotConverged, match="max_seconds"):
+        ff.surrogate(rod, {"k": (1, 2)}, max_seconds=1e-4)
+
+
+@pytest.mark.slow
 def test_a_jump_in_a_parameter_is_refused():
     with pytest.raises(ff.NotConverged, match="split the range") as failure:
         ff.surrogate(lambda a: rod(h=1 + (a > 1.37)), {"a": (1, 2)})
