@@ -70,6 +70,34 @@ class Patch:
         return (Seeds.axes if derivatives else Seeds.values)(x - self.centre)
 
 
+class Tie:
+    """Holds a patch's later outputs to `matrix` times the gradient of its first.
+
+    The sines of `sine_layer` span their own derivatives, so this is exact, and leaves as unknowns
+    only the weights of the first output and of the modes.
+    """
+
+    def __init__(self, patch: Patch, matrix: Tensor) -> None:
+        count, d = patch.frequencies.shape
+        pairs = torch.arange(1, 1 + (count - 1 - d) // 2)
+        self.partners = torch.cat([pairs[:1] * 0, pairs + len(pairs), pairs, pairs.new_zeros(d)])
+        self.gains = matrix @ patch.frequencies.T * torch.where(patch.phases > 0, -1, 1)  # [d, M]
+
+    def columns(self, matrix: Tensor) -> Tensor:
+        """A Jacobian in all the patch's weights, as one in the unknowns."""
+        d, count = self.gains.shape
+        first, later, modes = matrix.tensor_split([count, count * (1 + d)], 1)
+        later = later.unflatten(1, (d, count))[:, :, self.partners.to(matrix.device)]
+        return torch.cat([first + (later * self.gains.to(matrix.device)).sum(1), modes], 1)
+
+    def weights(self, unknowns: Tensor) -> Tensor:
+        """All the patch's weights [size, k]."""
+        first, modes = unknowns.tensor_split([len(self.partners)])
+        later = self.gains[:, :, None] * first
+        later = torch.zeros_like(later).index_add_(1, self.partners, later)
+        return torch.cat([first, later.flatten(0, 1), modes])
+
+
 @functools.lru_cache(maxsize=256)
 def sine_layer(dimension: int, degree: int, seed: int) -> tuple[Tensor, Tensor]:
     """Frequencies and phases that resolve on [-1, 1]^d about what polynomials of `degree` do.

@@ -28,6 +28,8 @@ def revisit(solver: Solver, problem: Problem, resources: Resources, t: Tensor | 
     for stage in map(copy.copy, solver.stages):
         operator = dataclasses.replace(stage.attempt.solution.system.operator, problem=problem)
         singularities = singularities or Singularities(problem, operator.u)
+        if singularities.dormant and not stage.singularities.dormant:
+            singularities = singularities.awake()
         stage.problem, stage.resources, stage.singularities = problem, resources, singularities
         if isinstance(stage, Steady):
             if problem.nonlinear:

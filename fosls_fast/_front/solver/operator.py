@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..._physics.scales import Scales
+from ..._problems.conductivity import is_uniform
 from ..._problems.data import At
 from ..._problems.problems import Problem
 
@@ -26,6 +27,15 @@ class Operator:
     ridge: float = 1e-14
     time: float | None = None
     state: State | None = None  # what a nonlinear problem is linearised about
+
+    @property
+    def tied(self) -> bool:
+        """Whether patches have σ = Λ∇u built in, which leaves a quarter of the unknowns and rows.
+
+        That takes constant and mildly anisotropic Λ. In the plane it would save too little.
+        """
+        uniform = all(is_uniform(medium.conductivity) for medium in self.problem.media)
+        return self.problem.dimension == 3 and uniform and self.scales.anisotropy < 30
 
     def about(self, x: Tensor) -> Tensor:
         d = x.shape[1]

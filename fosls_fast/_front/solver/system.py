@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._kernels import side_by_side
 from ..._lsq.frontal import Element, Factorisation
-from ..._lsq.patch import Patch, sine_layer
+from ..._lsq.patch import Patch, Tie, sine_layer
 from ..._problems.conditions import Dirichlet
 from ..._problems.geometry import Facet
 from .collocation import Block, Collocator, Request, collocate
@@ -42,6 +42,12 @@ class Part:
     patch: Patch
     blocks: list[Block]  # the interior, then the walls
     joints: list[Joint]
+    tie: Tie | None
+
+    def own(self, targets: Sequence[Tensor]) -> Tensor:
+        """Rows [N, R, k] of the leading blocks as the element has them: a tie meets all but one."""
+        inside = targets[0] if self.tie is None else targets[0][:, :1]
+        return torch.cat([rows.flatten(0, 1) for rows in (inside, *targets[1:])])
 
     @property
     def interior(self) -> Block:
@@ -75,12 +81,18 @@ class System:
     ) -> None:
         self.operator, self.resources, self.singularities = operator, resources, singularities
         self.cells, d = partition.cells, operator.problem.dimension
-        degrees = {cell: DEGREES[d - 1][partition.levels[cell] - coarser] for cell in self.cells}
+        self.tied = operator.tied
+        degrees = {
+            cell: DEGREES[d - 1][partition.levels[cell] - coarser] + 2 * self.tied
+            for cell in self.cells
+        }
         patches = {
             cell: resources.cached((singularities, cell, degree), self._patch, cell, degree)
             for cell, degree in degrees.items()
         }
-        rims = {cell: _rim_points(patches[cell], degrees[cell]) for cell in self.cells}
+        rims = {
+            cell: _rim_points(patches[cell], degrees[cell] - 2 * self.tied) for cell in self.cells
+        }
         shared: dict[Cell, list[tuple[Contact, int, Facet]]] = {cell: [] for cell in self.cells}
         pinned = singularities.pinned
         for contact in partition.contacts():
@@ -101,7 +113,9 @@ class System:
         }
         rows = resources.cached_all(owners, self._blocks)
         self.parts = [
-            resources.cached((key, *(entry[:2] for entry in joints)), _part, *own, blocks, joints)
+            resources.cached(
+                (key, *(entry[:2] for entry in joints)), self._part, *own, blocks, joints
+            )
             for (key, own), blocks, joints in zip(
                 owners.items(), rows, shared.values(), strict=True
             )
@@ -116,9 +130,9 @@ class System:
             self._factors = self._factorise()
         self.resources.check_time()
         device = self.resources.device
-        return self._factors.solve(
-            [torch.cat([b.flatten(0, 1) for b in blocks]).to(device) for blocks in targets]
-        )
+        loads = [part.own(rows).to(device) for part, rows in zip(self.parts, targets, strict=True)]
+        found = zip(self.parts, self._factors.solve(loads), strict=True)
+        return [x if part.tie is None else part.tie.weights(x) for part, x in found]
 
     def _factorise(self) -> Factorisation:
         claim = self.resources.account()
@@ -126,8 +140,9 @@ class System:
         sizes = {}
         for part in self.parts:
             traces = sum(joint.weights.numel() for joint in part.joints)
-            rows = sum(block.b.numel() for block in part.blocks) + traces + part.patch.size
-            claim(size := 8 * rows * (part.patch.size + traces))
+            columns = traces + part.patch.size - (part.tie.gains.numel() if part.tie else 0)
+            rows = len(part.own([block.b[..., None] for block in part.blocks])) + columns
+            claim(size := 8 * rows * columns)
             sizes[part, self.floating and part is anchor] = size
         elements = self.resources.cached_all({key: key for key in sizes}, self._elements, sizes)
         return Factorisation(elements, claim)
@@ -140,7 +155,7 @@ class System:
     def _element(self, part: Part, pinned: bool) -> Element:
         self.resources.check_time()
         device, interior = self.resources.device, part.interior
-        a = interior.a.clone()
+        a = interior.a[:, : 1 if part.tie else None].clone()
         a[:, 0, 0, 0] += self.operator.shift * interior.rate
         matrices = [part.patch.matrix(interior.x, a.to(device))]
         # Surface rows see values only, so one call serves them all.
@@ -154,7 +169,22 @@ class System:
         walls = pinned + sum(len(block.x) for block in part.blocks[1:])
         matrices += [rows[pinned:walls], rows[:pinned], rows[walls:]]
         ties = [(joint.contact, joint.weights.flatten().to(device)) for joint in part.joints]
-        return Element(torch.cat(matrices), ties, self.operator.ridge)
+        matrix = part.tie.columns(torch.cat(matrices)) if part.tie else torch.cat(matrices)
+        return Element(matrix, ties, self.operator.ridge)
+
+    def _part(
+        self,
+        collocator: Collocator,
+        patch: Patch,
+        blocks: list[Block],
+        shared: list[tuple[Contact, int, Facet]],
+    ) -> Part:
+        joints = [Joint(contact, *collocator.joint(facet)) for contact, _, facet in shared]
+        cell, tie = collocator.cell, None
+        if self.tied:
+            conductivity = self.singularities.corners.tensor(cell.inside[0], cell.region)
+            tie = Tie(patch, torch.from_numpy(conductivity))
+        return Part(collocator, patch, blocks, joints, tie)
 
     def _patch(self, cell: Cell, degree: int) -> Patch:
         d = len(cell.centre)
@@ -180,16 +210,6 @@ class System:
             ]
             requests.append(Request(collocator, inside, walls))
         return collocate(self.operator, requests)
-
-
-def _part(
-    collocator: Collocator,
-    patch: Patch,
-    blocks: list[Block],
-    shared: list[tuple[Contact, int, Facet]],
-) -> Part:
-    joints = [Joint(contact, *collocator.joint(facet)) for contact, _, facet in shared]
-    return Part(collocator, patch, blocks, joints)
 
 
 def _inner_points(degree: int, d: int) -> int:

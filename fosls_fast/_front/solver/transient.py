@@ -160,7 +160,9 @@ class Span(Stage):
             u = least_squares(
                 part.sampler()[:, :count] * root, self.initial(block.x)[:, None] * root
             )
-            if flux:
+            if part.tie:
+                u = part.tie.weights(u)
+            elif flux:
                 rows = sines.matrix(block.x, block.a[:, 1 : sines.outputs])
                 u = torch.cat([u, least_squares(rows[:, count:], -rows[:, :count] @ u)])
             return pad(u, (0, 0, 0, part.patch.size - len(u)))
