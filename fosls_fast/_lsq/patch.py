@@ -121,7 +121,9 @@ def sine_layer(dimension: int, degree: int, seed: int) -> tuple[Tensor, Tensor]:
         turn = np.linalg.qr(rng.normal(size=(dimension, dimension))).Q
         radius = math.sin(math.pi / 2 * (order + rng.uniform(0.3, 0.7)) / (degree + 1))
         shells.append(radius * directions @ turn)
-    half = BANDWIDTH * degree * np.concatenate(shells)
+    # Space affords only low degrees, at which nearly polynomial sines lose nothing to rounding.
+    bandwidth = BANDWIDTH if dimension < 3 else min(max(0.02 * degree, 0.16), BANDWIDTH)
+    half = bandwidth * degree * np.concatenate(shells)
     frequencies = np.concatenate([np.zeros((1, dimension)), half, half, 1e-8 * np.eye(dimension)])
     phases = np.where(np.arange(len(frequencies)) <= len(half), np.pi / 2, 0.0)
     return torch.from_numpy(frequencies), torch.from_numpy(phases)
