@@ -88,7 +88,7 @@ def outcome(seed, seconds):
         return kind, None
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 4, 5, 6, 7, 13, 15, 29])
+@pytest.mark.parametrize("seed", [0, 1, 2, 4, 5, 6, 7, 13, 15, 29, 74])
 def test_random_problem(seed):
     _, excess = outcome(seed, PATIENCE)
     assert excess is not None and excess <= 3

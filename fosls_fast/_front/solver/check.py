@@ -65,6 +65,7 @@ class Residual:
 
     squares: Tensor  # at the scale of the points' spacing
     peaks: Tensor  # [C, 2, m]: the greatest square per unit weight, inside and on the walls
+    leak: Tensor  # the mean of the balance row: heat that is made or lost between the points
     imbalance: Tensor
     moved: Tensor  # the heat that is produced or crosses the boundary
     jets: list[Tensor]
@@ -77,10 +78,11 @@ class Residual:
         peaks = squares.new_zeros(len(squares), 2, m)
         imbalance, moved, jets = squares.new_zeros(m), squares.new_zeros(m), []
         sides: dict[Contact, list[tuple[int, Tensor, Tensor, Block]]] = defaultdict(list)
-        inside = []
+        inside, leak = [], squares.new_zeros(m)
         for i, part in enumerate(system.parts):
             rows, jet = solution.rows(i, [*part.blocks, *(joint.block for joint in part.joints)])
             jets.append(jet)
+            leak += (part.interior.w / system.operator.problem.layout.volume).sqrt() @ rows[0][:, 0]
             local = (rows[0] * part.interior.local[:, :, None]).square().sum(1)
             inside.append((part.interior.x, local / part.interior.w[:, None]))
             for block, r in zip(part.blocks, rows, strict=False):
@@ -100,7 +102,7 @@ class Residual:
             squares[i] += (jump * stiffness * v * block.local[:, :, None]).square().sum((0, 1))
             squares[j] += (jump * stiffness * w * other.local[:, :, None]).square().sum((0, 1))
             imbalance -= block.w @ jump[:, 1]
-        return cls(squares, peaks, imbalance, moved, jets, inside)
+        return cls(squares, peaks, leak, imbalance, moved, jets, inside)
 
 
 @dataclass(frozen=True, eq=False)

@@ -84,7 +84,8 @@ class Stage(ABC):
             raise stops[0]
         self.attempt, best = min(attempts, key=lambda pair: self.bound(pair[0]))
         self.operators.sort(key=lambda operator: operator is not best)
-        self.undecided = self.bound(self.attempt) > 0.1 and len(self.partition.leaves) < 8
+        doubtful = self.bound(self.attempt) > 0.1 or self.ill_scaled
+        self.undecided = doubtful and len(self.partition.leaves) < 8
 
     def bound(self, attempt: Attempt) -> float:
         """The most that the residual and the drift could make of an attempt's relative error."""
@@ -105,6 +106,15 @@ class Stage(ABC):
             self.singularities = self.singularities.awake()
             return True
         return flux and self._penalise()
+
+    @property
+    def ill_scaled(self) -> bool:
+        """Whether a large flux scale leaves u nearly free, as it does on closed field lines."""
+        return (
+            self.attempt.check.gain > 8
+            and self.scales.anisotropy > 30
+            and self.operators[0].exponent > 0
+        )
 
     @property
     def loosely_held(self) -> bool:

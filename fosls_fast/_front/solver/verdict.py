@@ -95,6 +95,10 @@ def _share(stage: Stage, attention: Tensor, flux_attention: Tensor) -> Share:
     gap = math.sqrt(check.gap @ attention)
     # Twins agree on what the rows cannot see, so the residual and its gain set a floor.
     floor = FLOOR * check.gain * math.sqrt(by_cell @ check.fineness**2)
+    if stage.ill_scaled:  # what the rows barely see does not improve as the residual does
+        factor, floor = max(factor, 1.0), max(floor, 0.1 * check.gain * residual)
+    # So does a source that the points sum wrongly, as a twin may by luck not.
+    floor = max(floor, check.gain * math.sqrt(check.residual.leak**2 @ attention))
     error = max(min(factor * gap, gap + check.gain * residual), floor)
     error = max(error, stage.drift(attempt) * math.sqrt(attention.sum()))
 
