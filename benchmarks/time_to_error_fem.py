@@ -23,6 +23,8 @@ def ladders(name):
     elements = [("Q", p) for p in (6, 8, 7, 5, 4, 9, 10, 12, 3)] + [("P", p) for p in (4, 3)]
     if name == "H1":
         elements = [("Q", p) for p in (3, 4, 6, 8, 12)]
+    if name == "H7":
+        elements = [("Q", 3), ("Q", 4), ("Q", 5), ("P", 3), ("P", 4)]
     gradings = (0.4, 0.25, 0.5) if name in ("R1", "R2", "H7") else (None,)
     finest = 1e-7 if name == "R1" else 4e-4  # scikit-fem cannot map smaller cells off the origin
     return [
