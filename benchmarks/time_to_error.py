@@ -54,9 +54,9 @@ def r2_exact(points):
 
 
 def timed(call):
-    """The result of a call, and its median time over up to seven repeats."""
+    """The result of a call, and its median time over three repeats, or fewer if it is slow."""
     times = []
-    while len(times) < 7 and sum(times) < 0.4:
+    while len(times) < 3 and sum(times) < 1:
         start = time.perf_counter()
         result = call()
         times.append(time.perf_counter() - start)
@@ -146,8 +146,10 @@ def tables(results):
     for name, runs in results["deepxde"].items():
         theirs, least, _ = frontier(runs)[-1]
         seconds, reached, _ = soonest(ours[name], least)
-        row = f"{least:.0e}", f"{theirs:.1f}", f"{1e3 * seconds:.0f}", f"{reached:.0e}"
-        yield "| " + " | ".join([title(name), *row, f"{theirs / seconds:.0f}"]) + " |"
+        row = f"{theirs:.1f}", f"{1e3 * seconds:.0f}", f"{reached:.0e}", f"{theirs / seconds:.0f}"
+        if least > 0.5:  # hardly better than a constant, so there is nothing to race to
+            row = "", *row[1:3], ""
+        yield "| " + " | ".join([title(name), f"{least:.0e}", *row]) + " |"
 
 
 def plot(results):

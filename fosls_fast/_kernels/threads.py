@@ -31,7 +31,8 @@ def side_by_side(job: Callable[[S], T], items: Sequence[S]) -> list[T]:
     threads = torch.get_num_threads()
     if native is None or not 1 < threads <= len(items):
         return [job(item) for item in items]
-    pending, results, errors = enumerate(items), {}, []
+    pending, results = enumerate(items), {}
+    errors: list[BaseException] = []
 
     def work(*_: Any) -> None:
         try:
