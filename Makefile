@@ -16,7 +16,14 @@ test-slow: fused
 	$(BIN)/pytest -m slow $(ARGS)
 
 benchmark: fused .venv/peers
-	$(BIN)/pytest benchmarks $(ARGS)
+	$(BIN)/pytest -s benchmarks
+	$(BIN)/python benchmarks/time_to_error.py fosls_fast search scikit-fem deepxde
+	$(BIN)/python benchmarks/inclusions.py
+	$(BIN)/python benchmarks/memory.py
+	for n in 1 2; do \
+		$(BIN)/torchrun --nnodes 1 --master-addr 127.0.0.1 --nproc-per-node $$n benchmarks/ranks.py \
+			|| exit; \
+	done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
