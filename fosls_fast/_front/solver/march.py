@@ -36,8 +36,6 @@ ORDER = 4
 class March(Stage):
     """The whole duration on one partition. The twin takes longer steps as well."""
 
-    least_factor = 0.6  # (1 / 0.7)^ORDER - 1 ≈ 3 of the solution's error in time make the gap
-
     def __init__(
         self,
         base: Operator,
@@ -56,6 +54,11 @@ class March(Stage):
         if base.problem.dimension == 1:  # a step costs by the cell there, not by the sine
             partition.levels = dict.fromkeys(partition.levels, 3)
         super().__init__(base, partition, resources, tol)
+
+    @property
+    def least_factor(self) -> float:
+        """The error in time is about a third of the gap, since 0.7^-ORDER ≈ 4."""
+        return 0.6
 
     def advance(self) -> None:
         self.density = max(self.density, 1.25 * max(self.tol, 0.03 * self.error) ** (-1 / ORDER))

@@ -54,8 +54,6 @@ class Stage(ABC):
     where u does not; only the data say which, and the wrong scale hides errors of order one.
     """
 
-    least_factor = 0.01  # the least error that is believed, as a share of the gap to the twin
-
     def __init__(
         self, base: Operator, partition: Partition, resources: Resources, tol: float
     ) -> None:
@@ -106,6 +104,14 @@ class Stage(ABC):
             self.singularities = self.singularities.awake()
             return True
         return flux and self._penalise()
+
+    @property
+    def least_factor(self) -> float:
+        """The least error that is believed, as a share of the gap to the twin.
+
+        Several cells converge at several rates, and the gap may come from the fastest.
+        """
+        return 0.01 if len(self.attempt.solution.weights) == 1 else 0.15
 
     @property
     def ill_scaled(self) -> bool:

@@ -213,8 +213,11 @@ class System:
 
 
 def _inner_points(degree: int, d: int) -> int:
-    """Gauss points along each axis. An even number keeps them off a cell's centre."""
-    return 2 * math.ceil((1.5 * degree + 2, 1.15 * degree + 1.5, degree + 1)[d - 1] / 2)
+    """Gauss points along each axis: plenty on a line, where they cost nothing.
+
+    An even number keeps them off a cell's centre.
+    """
+    return 2 * math.ceil((3 * degree + 2, 1.15 * degree + 1.5, degree + 1)[d - 1] / 2)
 
 
 def _rim_points(patch: Patch, degree: int) -> int:

@@ -108,5 +108,5 @@ def _share(stage: Stage, attention: Tensor, flux_attention: Tensor) -> Share:
     if stage.loosely_held and not operator.penalty:
         slack = scales.anisotropy ** (1 - operator.exponent)
         loose = math.sqrt(check.residual.squares.sum(0) @ flux_attention) / scales.length
-        flux_error = max(flux_error, min(0.1 * scales.anisotropy * scales.weakest * loose, 1.0))
+        flux_error = max(flux_error, min(0.02 * scales.anisotropy * scales.weakest * loose, 1.0))
     return Share(error, flux_error, residual, attention, slack)
