@@ -89,6 +89,8 @@ def run_search(name, case, results):
 
 
 def run_scikit_fem(name, case, results):
+    if name not in results["search"]:
+        sys.exit(f'scikit-fem has no settings for {name}: run "search" first')
     for _, reached, setting in results["search"][name]:
         _, seconds = timed(lambda setting=setting: fem.solve(name, case.problem, *setting))
         yield seconds, reached, setting
@@ -131,20 +133,25 @@ def title(name):
 
 def tables(results):
     ours = results["fosls_fast"]
-    yield "| Problem | Goal | `ff.solve`, ms | Error | scikit-fem, ms | Best setting | Ratio |"
-    yield "|---" * 7 + "|"
+    yield (
+        "| Problem | Goal | `tol` = goal, ms | Its error | Best `tol`, ms | scikit-fem, ms "
+        "| Its setting | Ratios |"
+    )
+    yield "|---" * 8 + "|"
     for name, runs in results["scikit-fem"].items():
-        seconds, reached, tol = ours[name][-1]
-        theirs, least, (cell, order, n, grading) = soonest(runs, tol)
-        mesh = f"{n} layers by {grading}" if grading else f"n = {n}"
-        peer = f"{1e3 * theirs:.0f}" if least <= tol else f"stops at {least:.0e}"
-        ratio = f"{theirs / seconds:.2g}" if least <= tol else ""
-        row = f"{tol:.0e}", f"{1e3 * seconds:.0f}", f"{reached:.0e}", peer, f"{cell}{order}, {mesh}"
-        yield "| " + " | ".join([title(name), *row, ratio]) + " |"
+        seconds, reached, goal = ours[name][-1]
+        best = soonest(ours[name], goal)[0]
+        theirs, least, (cell, order, n, grading) = soonest(runs, goal)
+        row = f"{goal:.0e}", f"{1e3 * seconds:.0f}", f"{reached:.0e}", f"{1e3 * best:.0f}"
+        setting = f"{cell}{order}, " + (f"{n} layers by {grading}" if grading else f"n = {n}")
+        peer = f"{1e3 * theirs:.0f}", setting, f"{seconds / theirs:.1f}, {best / theirs:.1f}"
+        if least > goal:
+            peer = f"stops at {least:.0e}", setting, ""
+        yield "| " + " | ".join([title(name), *row, *peer]) + " |"
     yield "\n| Problem | DeepXDE's best error | Reached in, s | `ff.solve`, ms | Error | Ratio |"
     yield "|---" * 6 + "|"
-    for name, runs in results["deepxde"].items():
-        theirs, least, _ = frontier(runs)[-1]
+    for name in filter(results["deepxde"].get, GOALS):
+        theirs, least, _ = frontier(results["deepxde"][name])[-1]
         seconds, reached, _ = soonest(ours[name], least)
         row = f"{theirs:.1f}", f"{1e3 * seconds:.0f}", f"{reached:.0e}", f"{theirs / seconds:.0f}"
         if least > 0.5:  # hardly better than a constant, so there is nothing to race to
@@ -161,6 +168,10 @@ def plot(results):
     for panel, name in zip(panels, PLOTTED, strict=True):
         for solver, style in styles.items():
             if runs := frontier(results[solver].get(name, [])):
+                if solver == "scikit-fem":  # its search ends at the goal
+                    runs = runs[: runs.index(soonest(runs, GOALS[name])) + 1]
+                elif solver == "deepxde":
+                    runs.append([TRAINING_SECONDS, *runs[-1][1:]])
                 seconds, errors, _ = zip(*runs, strict=True)
                 errors = np.clip(errors, 2e-13, None)
                 label = solver.replace("deepxde", "DeepXDE")
@@ -194,7 +205,8 @@ def main():
                 print(solver, name, file=sys.stderr)
     if (results := load())["fosls_fast"].keys() == GOALS.keys():
         print(*tables(results), sep="\n")
-        plot(results)
+        if results["scikit-fem"] and results["deepxde"]:  # else keep the full picture
+            plot(results)
 
 
 def load():
