@@ -54,9 +54,9 @@ def r2_exact(points):
 
 
 def timed(call):
-    """The result of a call, and its median time over three repeats, or fewer if it is slow."""
+    """The result of a call, and its median time over five repeats, or fewer if it is slow."""
     times = []
-    while len(times) < 3 and sum(times) < 1:
+    while len(times) < 5 and sum(times) < 1:
         start = time.perf_counter()
         result = call()
         times.append(time.perf_counter() - start)
