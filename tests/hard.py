@@ -125,6 +125,14 @@ def jump_along_a_wall():
 
 
 @case
+def jump_at_the_seam_of_a_circle():
+    def u(p):
+        return 0.5 + np.arctan2(2 * p[:, 1], 1 - (p**2).sum(1)) / np.pi
+
+    return Case(ff.Diffusion(DISK, 1.0, boundary=D(lambda p: p[:, 1] > 0)), 1e-8, u)
+
+
+@case
 def change_of_condition():
     shape = ff.Polygon([(-1, 0), (0, 0), (1, 0), (1, 1), (-1, 1)], sides=["n", "d", "d", "d", "d"])
 

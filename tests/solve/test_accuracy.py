@@ -88,7 +88,7 @@ def outcome(seed, seconds):
         return kind, None
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 4, 5, 6, 7, 13, 15, 29, 74])
+@pytest.mark.parametrize("seed", [0, 1, 2, 4, 5, 6, 7, 13, 15, 29, 74, 123])
 def test_random_problem(seed):
     _, excess = outcome(seed, PATIENCE)
     assert excess is not None and excess <= 3
@@ -98,6 +98,10 @@ def test_random_problem(seed):
 def test_two_hundred_random_problems():
     # A conductivity that jumps along a slanted line takes all the time there is, and is refused.
     outcomes = [outcome(seed, 5 if seed % 10 == 9 else 120) for seed in range(200)]
+    print(
+        sorted((round(excess, 2), seed) for seed, (_, excess) in enumerate(outcomes) if excess)[-5:]
+    )
+    print("refused:", [(seed, kind) for seed, (kind, excess) in enumerate(outcomes) if not excess])
     assert max(excess or 0 for _, excess in outcomes) <= 3
     assert np.mean([excess is not None for kind, excess in outcomes if kind in SMOOTH]) >= 0.95
 

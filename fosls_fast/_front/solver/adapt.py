@@ -117,9 +117,9 @@ class Solver:
         goal, errors = math.sqrt(self.tol), [self.verdict.flux_error]
         solution = self._solution(goal)
         # Where the data barely determine the flux, u is not kept waiting long for it.
-        most = 5 * self._unknowns() + 3000 if self._slack() > 1 else math.inf
+        most = 5 * self._unknowns() + 8000 if self._slack() > 1 else math.inf
         with contextlib.suppress(Exhausted):
-            while solution.accuracy.flux_refusal and self._slack() * 1e-13 < goal:
+            while solution.accuracy.flux_refusal and self._slack() * 3e-12 < goal:
                 if _stalled(errors, 5) or self._unknowns() > most:
                     break
                 shares = self.verdict.shares
@@ -168,8 +168,8 @@ class Solver:
         verdict, refusal = self.verdict, None
         if verdict.flux_error > flux_goal:
             cause = (
-                "along field lines that join two Dirichlet walls it is the anisotropy times a "
-                "small difference of their values, which the data do not determine so exactly"
+                "along the field it is the anisotropy times a small slope of u, and so may rest on "
+                "the last digits of the data, as on field lines that join two Dirichlet walls"
                 if self._slack() > 1
                 else "refining did not resolve it; it may be singular"
             )

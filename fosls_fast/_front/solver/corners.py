@@ -69,14 +69,21 @@ class Corners:
     def _data_breaks(self) -> Iterator[Vertex]:
         for side, _, place in self.layout.walls() if self.problem.dimension == 2 else ():
             if any(map(varies, vars(self.problem.boundary[side]).values())):
-                found = np.array(breaks(functools.partial(self._along, side, place)))
+                # A whole circle is searched a little past its seam, where a break may lie.
+                ends = place(np.array([0.0, 1.0]))[0]
+                over = 0.1 * bool(abs(ends[1] - ends[0]).max() < 1e-9 * self.size)
+                found = np.array(breaks(functools.partial(self._along, side, place, 1 + over)))
+                found = found * (1 + over)
+                found = found[(over / 2 < found) & (found <= 1 + over / 2)]
                 for point, normal in zip(*place(found), strict=True) if len(found) else ():
                     angle = math.atan2(normal[1], normal[0]) + np.pi / 2
                     region = int(self.layout.region(point[None])[0])
                     yield Vertex(point, [Sector(angle, angle + np.pi, region, side, side)])
 
-    def _along(self, side: str, place: Callable[..., tuple], s: np.ndarray) -> np.ndarray:
-        return self._data(side, place(s)[0])
+    def _along(
+        self, side: str, place: Callable[..., tuple], turns: float, s: np.ndarray
+    ) -> np.ndarray:
+        return self._data(side, place(turns * s)[0])
 
     def _corners(self, site: Site) -> Iterator[Corner]:
         for chain in _chains(site.sectors):

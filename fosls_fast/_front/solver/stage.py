@@ -78,6 +78,9 @@ class Stage(ABC):
                 attempts.append((self._attempt(operator), operator))
             except Diverged as stop:  # as a nonlinear problem may under the wrong flux scale
                 stops.append(stop)
+            else:
+                if len(operators) > 1 and not self.size and self.bound(attempts[-1][0]) < 1e-3:
+                    break  # a wrong scale cannot do so well at the first try
         if not attempts:
             raise stops[0]
         self.attempt, best = min(attempts, key=lambda pair: self.bound(pair[0]))
