@@ -53,16 +53,9 @@ class Survey:
     def story(self, count: int) -> list[float]:
         """Times that show the transient: evenly spread, or crowded where it is soon over."""
         assert self.duration is not None
-        settled = self.settling()
-        early = 1e-3 * (settled or self.duration)
-        # If the start conflicts with a wall, no smooth field holds it: begin a moment later.
-        x = self.layout.sample(1024)
-        before, after = self.at(x, 0.0)[:, 0], self.at(x, early)[:, 0]
-        last = self.at(x, settled or self.duration)[:, 0]
-        first = early if abs(after - before).max() > 0.2 * np.ptp([before, after, last]) else 0.0
-        if settled:
-            return [first, *np.geomspace(settled / 100, settled, count - 2).tolist(), self.duration]
-        return [first, *np.linspace(0, self.duration, count)[1:].tolist()]
+        if settled := self.settling():
+            return [0.0, *np.geomspace(settled / 100, settled, count - 2).tolist(), self.duration]
+        return np.linspace(0, self.duration, count).tolist()
 
 
 class Probes:

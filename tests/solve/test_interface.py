@@ -84,6 +84,12 @@ def test_running_out_of_time_carries_the_best_solution_and_says_where():
     assert 1e-8 < error(best, case) < 3 * best.error_estimate
 
 
+def test_even_no_time_at_all_gives_a_first_solution():
+    with pytest.raises(ff.NotConverged, match="max_seconds") as failure:
+        ff.solve(s5().problem, 1e-10, max_seconds=1e-6)
+    assert error(failure.value.solution, s5()) < 1e-4
+
+
 def test_the_memory_limit_stops_it(monkeypatch):
     monkeypatch.setattr("fosls_fast._front.solver.resources.FACTOR_BYTES", 8 << 20)
     with pytest.raises(ff.NotConverged, match="limit of"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 
 import numpy as np
@@ -22,6 +23,8 @@ from .stage import Stage
 from .steady import Steady
 from .transient import Timeline
 from .verdict import Verdict
+
+GRACE = 3.0  # seconds for a first solution, so that even a short limit has one to show
 
 
 class Solver:
@@ -54,8 +57,10 @@ class Solver:
     def converge(self) -> Solution:
         """Meet `tol` in u, and leave the flux as it comes."""
         try:
+            self.resources.grace = GRACE
             for stage in self.stages:
                 stage.advance()
+            self.resources.grace = 0.0
             self._meet_tolerance()
         except Exhausted as stop:
             raise NotConverged(self._explain(str(stop)), self.best) from None
@@ -66,7 +71,7 @@ class Solver:
         for stage, share in zip(self.stages, verdict.shares, strict=True):
             stage.size, stage.error = verdict.size, min(share.error, 1.0)
         self.errors.append(verdict.error)
-        if self.best is None or verdict.error < self.best.error_estimate:
+        if self.best is None or verdict.error < self.best.error_estimate or not self.errors[1:]:
             self.best = self._solution()
         return verdict
 
@@ -77,7 +82,6 @@ class Solver:
                 if not self._look_closer():
                     self._require_range()
                     return self._require_balance()
-                self.best, self.errors = None, []  # the estimates so far were blind to it
             elif verdict.rounding > 0.8 * self.tol:
                 raise Exhausted("u varies too little for float64 to hold it so exactly")
             elif self.timeline and verdict.early > max(s.error for s in verdict.shares):
@@ -108,6 +112,8 @@ class Solver:
             missed = overlooked(solution, stage.attempt.check, share.attention, self.tol)
             axes: dict[int, list[float]] = {axis: [] for axis in range(self.problem.dimension)}
             if missed and divide(stage, {solution.system.cells[i]: axes for i in missed}):
+                if self.best is not None:  # the estimates so far were blind to the feature
+                    self.best, self.errors = _doubted(self.best), []
                 stage.advance()
                 found = True
         return found
@@ -200,6 +206,12 @@ class Solver:
             "coefficient jumps there, state each side as a Material; otherwise loosen tol or raise "
             "max_seconds. The best solution found is this error's .solution"
         )
+
+
+def _doubted(solution: Solution) -> Solution:
+    """A solution with the estimates of one about which nothing is known."""
+    accuracy = dataclasses.replace(solution.accuracy, error=1.0, flux_error=1.0)
+    return Solution(solution.field, solution.layout, solution.duration, accuracy)
 
 
 def _stalled(errors: list[float], rounds: int) -> bool:

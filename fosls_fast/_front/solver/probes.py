@@ -32,7 +32,6 @@ def overlooked(solution: Snapshots, check: Check, attention: Tensor, tol: float)
     requests = [*_inside(system), *_walls(system)]
     probe = _steady_peaks if solution.times is None else _transient_peaks
     for i, on_walls, peaks, w in probe(solution, requests):
-        system.resources.check_time()
         seen, peak = check.residual.peaks[i, int(on_walls)] @ attention, peaks @ attention
         size = (peak * w).sqrt() / max(tol, 1e-10)
         if (peak > 1e2 * seen and size > 0.3) or (peak > 1e5 * seen and size > 1e-3):

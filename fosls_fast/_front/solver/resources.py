@@ -29,12 +29,12 @@ class Resources:
 
     def __init__(self, seed: int, device: torch.device, seconds: float) -> None:
         self.seed, self.device, self.seconds = seed, device, seconds
-        self._deadline = time.monotonic() + seconds
+        self._start, self.grace = time.monotonic(), 0.0  # the limit is at least `grace`
         self._cache: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._bytes = 0
 
     def check_time(self) -> None:
-        if time.monotonic() > self._deadline:
+        if time.monotonic() - self._start > max(self.seconds, self.grace):
             raise Exhausted(f"max_seconds = {self.seconds:g} ran out")
 
     def account(self) -> Callable[[int], None]:
