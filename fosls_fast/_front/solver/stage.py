@@ -112,9 +112,11 @@ class Stage(ABC):
     def least_factor(self) -> float:
         """The least error that is believed, as a share of the gap to the twin.
 
-        Several cells converge at several rates, and the gap may come from the fastest.
+        Several cells converge at several rates, and the gap may come from the fastest. On a line
+        they are few, so that a twin is often right by luck, and another round is cheap.
         """
-        return 0.01 if len(self.attempt.solution.weights) == 1 else 0.15
+        several = 0.7 if self.problem.dimension == 1 else 0.15
+        return 0.01 if len(self.attempt.solution.weights) == 1 else several
 
     @property
     def ill_scaled(self) -> bool:
