@@ -13,10 +13,6 @@ from torch import Tensor
 
 from .._kernels import Layers, Seeds, features, push
 
-# The highest frequency, per degree. Higher suits waves, lower suits gentle functions; below 0.2
-# the sines are so nearly dependent that rounding costs digits at high degree.
-BANDWIDTH = 0.28
-
 
 class Modes(Protocol):
     """Further basis functions, each of which gives all the outputs at once."""
@@ -99,13 +95,16 @@ class Tie:
 
 
 @functools.lru_cache(maxsize=256)
-def sine_layer(dimension: int, degree: int, seed: int) -> tuple[Tensor, Tensor]:
+def sine_layer(
+    dimension: int, degree: int, seed: int, slowest: float = 0.14
+) -> tuple[Tensor, Tensor]:
     """Frequencies and phases that resolve on [-1, 1]^d about what polynomials of `degree` do.
 
     The frequencies lie on shells at Chebyshev radii, each turned at random and holding as many
     directions as polynomials have harmonics there, so that no draw is unlucky. Each comes as a
     sine and a cosine, so that derivatives stay in the span. The first unit is the constant, and the
-    last d are so slow that they are the coordinates themselves.
+    last d are so slow that they are the coordinates themselves. The highest frequency is at least
+    `slowest` times the degree.
     """
     rng, shells = np.random.default_rng([seed, degree]), []
     for order in range(degree, 0, -2):
@@ -121,8 +120,9 @@ def sine_layer(dimension: int, degree: int, seed: int) -> tuple[Tensor, Tensor]:
         turn = np.linalg.qr(rng.normal(size=(dimension, dimension))).Q
         radius = math.sin(math.pi / 2 * (order + rng.uniform(0.3, 0.7)) / (degree + 1))
         shells.append(radius * directions @ turn)
-    # Space affords only low degrees, at which nearly polynomial sines lose nothing to rounding.
-    bandwidth = BANDWIDTH if dimension < 3 else min(max(0.02 * degree, 0.16), BANDWIDTH)
+    # On a small cell u is nearly a polynomial, which slow sines hold best. Slower than this, they
+    # are so nearly dependent that rounding takes their highest degrees.
+    bandwidth = min(max((0.014 if dimension < 3 else 0.02) * degree, slowest), 0.28)
     half = bandwidth * degree * np.concatenate(shells)
     frequencies = np.concatenate([np.zeros((1, dimension)), half, half, 1e-8 * np.eye(dimension)])
     phases = np.where(np.arange(len(frequencies)) <= len(half), np.pi / 2, 0.0)

@@ -12,7 +12,7 @@ from polygons import distance, random_part
 
 import fosls_fast as ff
 
-PATIENCE = 900  # seconds, so that a loaded machine fails nothing
+PATIENCE = 120  # seconds, so that a loaded machine fails nothing
 DEAR = {"S3-1e+00", "S3-1e+03", "S3-1e+06", "S3-1e+09", "S8", "H8", "quenched_cylinder"}
 DEAR |= {"narrow_source", "wall_switched_on_and_off"}
 

@@ -194,7 +194,7 @@ class Shapes:
         self.mosaic = self.partition.mosaic([tile.patch for tile in self.tiles])
 
     def _tile(self, cell: Cell, degree: int) -> Tile:
-        frequencies, phases = sine_layer(self.dimension, degree, self.resources.seed)
+        frequencies, phases = sine_layer(self.dimension, degree, self.resources.seed, 0.28)
         patch = Patch(torch.tensor(cell.centre), frequencies @ torch.tensor(cell.frame), phases, 1)
         x, w = map(torch.tensor, cell.quadrature(degree // 2 * 2 + (10, 6, 2)[self.dimension - 1]))
         root = (w / cell.layout.volume).sqrt()[:, None]

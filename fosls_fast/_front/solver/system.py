@@ -188,7 +188,9 @@ class System:
 
     def _patch(self, cell: Cell, degree: int) -> Patch:
         d = len(cell.centre)
-        frequencies, phases = sine_layer(d, degree, self.resources.seed)
+        # A transient's patches must also fit rough Krylov vectors, which slow sines do noisily.
+        slowest = 0.28 if self.operator.shift and d < 3 else 0.14
+        frequencies, phases = sine_layer(d, degree, self.resources.seed, slowest)
         frequencies = frequencies @ torch.from_numpy(cell.frame)
         modes = self.singularities.modes(cell, degree)
         return Patch(torch.tensor(cell.centre), frequencies, phases, 1 + d, modes)

@@ -84,7 +84,7 @@ class Span(Stage):
     def __init__(self, timeline: Timeline, start: float, end: float) -> None:
         self.timeline, self.start, self.end, self.first = timeline, start, end, False
         # Rough Krylov vectors draw weights of 1/ridge, whose rounding must stay below tol.
-        ridge = min(max(1e-3 * timeline.tol, 1e-14), 1e-10)
+        ridge = min(max(1e-3 * timeline.tol, 1e-14), 1e-11)
         shift = 2 / math.sqrt(start * end)
         base = dataclasses.replace(timeline.base, shift=shift, ridge=ridge, time=end)
         super().__init__(base, timeline.partition.copy(), timeline.resources, timeline.tol)
@@ -185,11 +185,12 @@ class Span(Stage):
             t = w.new_full((len(w),), self.start)
             jump = w @ (attempt.field(x, t) - before.field(x, t))[:, 0].square() / w.sum()
             gaps = attempt.check.gap[0].sqrt() + before.check.gap[-3:].max().sqrt()
-            return max((jump.sqrt() - 3 * gaps).item(), 0.0)
+            return (jump.sqrt() - 3 * gaps).item()
 
-        return self.resources.cached(
-            (weakref.ref(attempt.check), weakref.ref(before.check)), measure
-        )
+        key = weakref.ref(attempt.check), weakref.ref(before.check)
+        # The earlier window counts for less in the even measure, so it may rightly be this far off.
+        allowed = math.sqrt(RATIO) * self.tol * self.size
+        return max(self.resources.cached(key, measure) - allowed, 0.0)
 
     def attend(self, weights: Tensor) -> Tensor:
         """What the patches miss of the initial data counts at all times."""
