@@ -152,7 +152,7 @@ class Stage(ABC):
         needed = penalty * self.scales.anisotropy ** (1 - operator.exponent) > 1
         if needed and not 0.25 * penalty < operator.penalty < 4 * penalty:
             # The penalty leaves a residual, which rounding would chase with huge weights.
-            ridge = max(operator.ridge, 2e-13)
+            ridge = max(operator.ridge, 2e-13, min(1e-3 * self.tol, 3e-12))
             self.operators[0] = dataclasses.replace(operator, penalty=penalty, ridge=ridge)
         return self.operators[0] is not operator
 
