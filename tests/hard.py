@@ -2,8 +2,8 @@
 
 import numpy as np
 import sympy as sp
-from cases import BUMP, SQUARE, _series, r4
-from manufactured import Case, div, grad, numeric, steady, t, x, y
+from cases import BUMP, SQUARE, _series, r1, r4
+from manufactured import Case, div, grad, numeric, steady, t, x, y, z
 from scipy.special import erf, j0, j1, jn_zeros
 from sympy import cos, exp, pi, sin
 
@@ -11,6 +11,7 @@ import fosls_fast as ff
 
 D, N = ff.Dirichlet, ff.Neumann
 ROD, DISK = ff.Interval(0, 1), ff.Disk([0, 0], 1)
+CUBE = ff.Box([0, 0, 0], [1, 1, 1])
 HARD = {}
 
 
@@ -310,6 +311,46 @@ def transient_on_closed_field_lines():
     field = ff.FieldAligned(numeric([-BUMP.diff(y), BUMP.diff(x)], 2), 1e9)
     problem = ff.Heat(SQUARE, field, boundary=D(0), initial=numeric(BUMP, 2), duration=0.1)
     return Case(problem, 1e-4, numeric(BUMP * exp(-2 * pi**2 * t), 2, True))
+
+
+@case
+def conducting_ball():
+    def u(p):
+        p = np.asarray(p) - 0.5
+        return p[:, 0] * (1 - 999 / 1002 * (0.25 / np.linalg.norm(p, axis=1).clip(0.25)) ** 3)
+
+    ball = ff.Material(ff.Ball([0.5] * 3, 0.25), 1e3)
+    return Case(ff.Diffusion(CUBE, 1.0, boundary=D(u), materials=[ball]), 1e-4, u)
+
+
+@case
+def reentrant_edge():
+    planar = r1().exact
+
+    def u(p):
+        return planar(np.asarray(p)[:, :2]) * (1 + np.asarray(p)[:, 2])
+
+    shape = ff.Box([-1, -1, 0], [1, 1, 1]) - ff.Box([0, -2, -1], [2, 0, 2])
+    return Case(ff.Diffusion(shape, 1.0, boundary=D(u)), 1e-4, u)
+
+
+@case
+def cube_with_a_box_hole():
+    u = exp(x) * sin(2 * y + z)
+    return steady(CUBE - ff.Box([0.3] * 3, [0.6] * 3), 1.0, u, grad(u, 3), 1e-4)
+
+
+@case
+def cube_of_varying_conductivity():
+    u, k = sin(x + 2 * y) * exp(z), 1 + x * y + z
+    return steady(CUBE, numeric(k, 3), u, k * grad(u, 3), 1e-4)
+
+
+@case
+def cooling_cube():
+    u = numeric(BUMP * sin(pi * z) * exp(-3 * pi**2 * t), 3, True)
+    problem = ff.Heat(CUBE, 1.0, boundary=D(0), initial=lambda p: u(p, 0.0), duration=0.1)
+    return Case(problem, 1e-4, u)
 
 
 def chequered(k):

@@ -9,6 +9,7 @@ from generator import SMOOTH, random_case
 from hard import HARD
 from manufactured import check, error, flux_error
 from polygons import distance, random_part
+from scipy.optimize import brentq
 
 import fosls_fast as ff
 
@@ -113,13 +114,24 @@ def test_two_hundred_random_problems():
 def test_random_part_agrees_with_finite_elements(seed):
     problem, finite_elements = random_part(seed)
     solution = ff.solve(problem, max_seconds=PATIENCE)
-    gaps = [distance(solution, finite_elements(14, 1))]
-    if gaps[0] > 3e-4:
-        # At a corner with a tiny exponent the elements converge slowly, but geometrically with
-        # each refinement there: the limit of their distance must then be zero.
-        gaps += [distance(solution, finite_elements(levels, 1)) for levels in (20, 26)]
-        limit = gaps[2] - (gaps[2] - gaps[1]) ** 2 / (gaps[2] - 2 * gaps[1] + gaps[0])
-        assert gaps[2] <= 3e-4 or abs(limit) <= 0.1 * gaps[2]
+    if distance(solution, finite_elements(14, 1)) <= 3e-4:
+        return
+    gaps = np.array([distance(solution, finite_elements(levels, 1)) for levels in (12, 18, 24, 30)])
+    assert gaps[-1] <= 3e-4 or abs(limit_at_a_severe_corner(gaps)) <= 3e-4
+
+
+def limit_at_a_severe_corner(gaps):
+    """The limit of four distances from elements that are graded ever deeper into a corner r^a.
+
+    If a is tiny they never get there. Cut off at a radius ε, their error is C/(ε^-2a - D), so the
+    differences of its reciprocal grow geometrically.
+    """
+
+    def bend(limit):
+        steps = np.diff(1 / (gaps - limit))
+        return steps[0] * steps[2] / steps[1] ** 2 - 1
+
+    return brentq(bend, -0.5 * gaps[-1], 0.5 * gaps[-1])
 
 
 def test_a_source_with_no_exact_solution_matches_its_series():
