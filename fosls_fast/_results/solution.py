@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._problems.data import At, as_float64, require
-from .._problems.geometry import Layout
+from .._problems.geometry import Box, Layout
 from . import codec, export, files, plots, records
 from .field import BLOCK, Accuracy, Field, Piece, Residuals, evaluate
 from .survey import Survey
@@ -257,6 +257,10 @@ def as_query(
 
 def require_inside(layout: Layout, x: Tensor) -> None:
     """Refuse points that are not finite, or outside the domain beyond rounding."""
+    if isinstance(layout.domain, Box) and len(x):  # the usual case needs no search
+        ranges = zip(x.numpy().T, *layout.domain.bounds, strict=True)
+        if all(lo <= column.min() and column.max() <= hi for column, lo, hi in ranges):
+            return
     require(x.isfinite().all(1), "a point is not finite", At(x))
     inside = torch.from_numpy(layout.domain.contains(x.numpy()))
     require(inside, f"a point is outside {layout.domain!r}", At(x))
