@@ -68,13 +68,14 @@ def test_a_series_dwells_on_a_transient_that_is_soon_over(tmp_path):
     assert ((times > 0.1) & (times < 3)).sum() > 10 and times[-1] == 1e4
 
 
-def test_a_series_of_a_quench_starts_once_the_solution_holds(tmp_path):
+def test_a_series_of_a_quench_starts_from_the_initial_data(tmp_path):
     problem = ff.Heat(ff.Interval(0, 1), 1, boundary=ff.Dirichlet(0), initial=1, duration=0.2)
     ff.solve(problem, 1e-3).write(tmp_path / "u.pvd", resolution=50)
-    time, frame = min(frames(tmp_path / "u.pvd").items())
-    mesh = meshio.read(frame)
+    (start, first), (time, second), *_ = sorted(frames(tmp_path / "u.pvd").items())
+    assert start == 0
+    np.testing.assert_allclose(meshio.read(first).point_data["u"], 1, atol=1e-6)
+    mesh = meshio.read(second)
     depth = np.minimum(mesh.points[:, 0], 1 - mesh.points[:, 0])
-    assert 0 < time < 1e-3
     np.testing.assert_allclose(mesh.point_data["u"], erf(depth / (2 * time**0.5)), atol=1e-2)
 
 

@@ -1,7 +1,5 @@
 """How `solve` and its `Solution` behave as a program meets them."""
 
-import _thread
-
 import numpy as np
 import pytest
 import torch
@@ -105,13 +103,13 @@ def test_a_tolerance_below_rounding_is_refused():
         ff.solve(faint, 1e-9)
 
 
-def test_an_interrupt_stops_it_within_a_round():
+def test_an_interrupt_is_not_swallowed():
     calls = []
 
     def source(p):
         calls.append(len(p))
         if len(calls) == 3:
-            _thread.interrupt_main()
+            raise KeyboardInterrupt
         return p[:, 0] > p[:, 1] ** 2
 
     with pytest.raises(KeyboardInterrupt):

@@ -133,7 +133,11 @@ class Span(Stage):
         change = torch.stack(changes).sum(0) / self.problem.layout.volume
         # A layer that grows as √t strays from the line by a fifth of its change, so ringing that
         # is less than that stays.
-        if not (bad := attempt.early & (check.gap > allowed + change / 150)).any():
+        bad = attempt.early & (check.gap > allowed + change / 150)
+        at_zero = zip(parts, window.weights(sample.edges[:1]), fit, strict=True)
+        miss = sum(p.interior.w @ (p.sampler() @ (w - f))[:, 0].square() for p, w, f in at_zero)
+        bad[0] |= miss / self.problem.layout.volume > (self.tol * size) ** 2
+        if not bad.any():
             return attempt
         end = sample.edges[1 + int(bad.nonzero().max()) // sample.order]
         kept = int((window.slabs.edges < end).sum())
