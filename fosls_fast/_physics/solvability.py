@@ -13,10 +13,16 @@ def require_balance(problem: Problem) -> None:
     """Refuse sources and inflows whose sum is not zero, beyond the error of summing them."""
     net, gross = _heat(problem, {1: 512, 2: 128, 3: 32}[problem.dimension])
     coarse, _ = _heat(problem, {1: 347, 2: 83, 3: 21}[problem.dimension])
-    if abs(net) > 1e-6 * gross + 10 * abs(net - coarse):
+    require_zero_sum(net, coarse, gross, 1e-6)
+
+
+def require_zero_sum(net: float, other: float, gross: float, tol: float) -> None:
+    """Refuse a `net` heat above `tol` of the `gross`, unless `other`, a coarser sum, doubts it."""
+    if abs(net) > tol * gross + 10 * abs(net - other):
         raise ValueError(
-            f"no side fixes u, so the source and the inflows must sum to zero, but they sum to "
-            f"{net:.3g}; balance them, or make a side Dirichlet or Robin"
+            f"no side fixes u, so the source and the inflows must sum to zero, but they bring in a "
+            f"net heat of {net:.6g} (of {gross:.6g} gross) and there is no steady state; make them "
+            "balance, or give a side a Dirichlet or Robin condition"
         )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..._physics.scales import Scales
+from ..._physics.solvability import require_zero_sum
 from ..._problems.problems import Heat, Problem
 from ..._results.solution import Accuracy, NotConverged, Solution
 from .guard import guarded
@@ -19,7 +20,7 @@ from .probes import overlooked
 from .refine import divide, first_partition, refine
 from .resources import Exhausted, Resources
 from .schedule import Schedule
-from .stage import Stage
+from .stage import Setting, Stage
 from .steady import Steady
 from .transient import Timeline
 from .verdict import Verdict
@@ -34,19 +35,17 @@ class Solver:
         scales = Scales.of(problem)
         problem, self.valid = guarded(problem, scales)
         self.problem, self.tol, self.resources = problem, tol, resources
-        base, partition = (
-            Operator(problem, scales),
-            first_partition(problem, tol, scales.anisotropy),
-        )
+        partition = first_partition(problem, tol, scales.anisotropy)
+        setting = Setting(Operator(problem, scales), partition, resources, tol)
         self.timeline: Timeline | None = None
         self.stages: list[Stage]
         if not isinstance(problem, Heat):
-            self.stages = [Steady(base, partition, resources, tol)]
-        elif (schedule := Schedule(problem, base.scales)).steady_operator and not problem.nonlinear:
-            self.timeline = Timeline(base, schedule, partition, resources, tol)
+            self.stages = [Steady(setting)]
+        elif (schedule := Schedule(problem, scales)).steady_operator and not problem.nonlinear:
+            self.timeline = Timeline(setting, schedule)
             self.stages = self.timeline.stages
         else:
-            self.stages = [March(base, schedule, partition, resources, tol)]
+            self.stages = [March(setting, schedule)]
         self.best: Solution | None = None
         self.errors: list[float] = []
 
@@ -163,12 +162,7 @@ class Solver:
         stage = self.stages[0]
         if isinstance(stage, Steady) and stage.surplus:
             (net, gross), (other, _) = stage.surplus
-            if abs(net) > 10 * abs(net - other) + max(self.tol, 1e-12) * gross:
-                raise ValueError(
-                    f"source and Neumann data bring in a net heat of {net:.6g} (of {gross:.6g} "
-                    "gross), and no side fixes u, so there is no steady state; make them balance, "
-                    "or give a side a Dirichlet or Robin condition"
-                )
+            require_zero_sum(net, other, gross, max(self.tol, 1e-12))
 
     def _solution(self, flux_goal: float = math.inf) -> Solution:
         verdict, refusal = self.verdict, None

@@ -26,19 +26,12 @@ MOST_SLABS = 4000
 
 
 class Evolution:
-    """Evolves `initial` (of x, less the offset) to a relative `accuracy` at times after `start`.
+    """Evolves the initial data to a relative `accuracy` at times after `start`.
 
     Vectors hold u at the interior points, scaled so that T is symmetric up to its own error.
     """
 
-    def __init__(
-        self,
-        system: System,
-        initial: Callable[[Tensor], Tensor],
-        slabs: Slabs,
-        start: float,
-        accuracy: float,
-    ) -> None:
+    def __init__(self, system: System, slabs: Slabs, start: float, accuracy: float) -> None:
         self.system, self.start, self.accuracy = system, start, accuracy
         parts = system.parts
         self.counts = [len(part.interior.x) for part in parts]
@@ -47,7 +40,8 @@ class Evolution:
         self.root = (w * c / (w @ c)).sqrt()[:, None]
         self.plain = (w / w.sum()).sqrt()[:, None] / self.root  # to the norm that tol means
         self.samplers = [part.sampler() for part in parts]
-        self.initial = initial(torch.cat([part.interior.x for part in parts]))[:, None] * self.root
+        x = torch.cat([part.interior.x for part in parts])
+        self.initial = system.operator.initial(x)[:, None] * self.root
         self.slabs, self.signals, self.shapes = self._data(slabs)
         self.forced = self._values(self.shapes)
         self.basis = self.images = self.initial[:, :0]

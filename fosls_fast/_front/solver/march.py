@@ -8,6 +8,7 @@ local error control, which would mistake the fitting error of each step for an e
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 
@@ -16,17 +17,14 @@ import torch
 from torch import Tensor
 
 from ..._lsq.slabs import Slabs
-from ..._problems.data import At, evaluate
-from ..._problems.problems import Heat
 from ..._results.patchwork import History, Patchwork, Window
 from .check import Check, Snapshots
 from .evolution import MOST_SHAPES
 from .operator import Operator, State
-from .partition import Partition
 from .refine import refine
-from .resources import Diverged, Resources
+from .resources import Diverged
 from .schedule import Schedule
-from .stage import Attempt, Stage
+from .stage import Attempt, Setting, Stage
 from .steady import Blend
 from .system import System
 
@@ -36,24 +34,17 @@ ORDER = 4
 class March(Stage):
     """The whole duration on one partition. The twin takes longer steps as well."""
 
-    def __init__(
-        self,
-        base: Operator,
-        schedule: Schedule,
-        partition: Partition,
-        resources: Resources,
-        tol: float,
-    ) -> None:
-        assert isinstance(base.problem, Heat)
-        self.heat, self.schedule = base.problem, schedule
+    def __init__(self, setting: Setting, schedule: Schedule) -> None:
+        base, partition, self.schedule = setting.base, setting.partition, schedule
         self.density, self.before = 5.0, math.inf  # steps for each factor e of time; the last error
         end = self.schedule.duration
-        base = dataclasses.replace(base, shift=1 / end, time=0.0, state=self._initial, ridge=1e-13)
+        state = functools.partial(_at_rest, base)
+        base = dataclasses.replace(base, shift=1 / end, time=0.0, state=state, ridge=1e-13)
         self.offset = base.scales.offset
         self.origin, self.end = schedule.earliest, end  # steps grow in proportion to origin + t
         if base.problem.dimension == 1:  # a step costs by the cell there, not by the sine
             partition.levels = dict.fromkeys(partition.levels, 3)
-        super().__init__(base, partition, resources, tol)
+        super().__init__(setting._replace(base=base))
 
     @property
     def least_factor(self) -> float:
@@ -75,6 +66,9 @@ class March(Stage):
             self.density *= min(max((0.7 * reduction) ** (-1 / ORDER), 1.2), 2.0)
             self.origin /= 3
         return (steps and not stalled) or super().retune(attention, reduction, flux)
+
+    def revisit(self, operator: Operator, t: Tensor | None) -> History:
+        return self._history(self._march(operator, 0))
 
     def _resolve_start(self) -> None:
         """Fit the partition and the first steps to the sharpest layers, on a few cheap steps."""
@@ -100,29 +94,26 @@ class March(Stage):
         )
         solution, twin = (dataclasses.replace(s, exact=True) for s in (solution, twin))
         even, log = (weights.flatten() for weights in self.schedule.measures(sample))
-        field = History((windows[0],), times.new_tensor([self.schedule.duration]), self.offset)
-        return Attempt(
-            field, solution, Check.of(solution, twin), even, log, times < self.schedule.earliest
-        )
+        check, early = Check.of(solution, twin), times < self.schedule.earliest
+        return Attempt(self._history(windows[0]), solution, check, even, log, early)
 
-    def _initial(self, x: Tensor) -> Tensor:
-        jets = x.new_zeros(len(x), 1 + x.shape[1], 1 + x.shape[1])
-        jets[:, 0, 0] = evaluate(self.heat.initial, "initial", At(x)) - self.offset
-        return jets
+    def _history(self, window: Window) -> History:
+        ends = window.slabs.edges.new_tensor([self.schedule.duration])
+        return History((window,), ends, self.offset)
 
     def _march(self, operator: Operator, coarser: int) -> Window:
         times = self.schedule.steps(self.density * 0.7**coarser, self.origin, self.end)
         system = self.system(operator, coarser)
         x = [part.interior.x for part in system.parts]
         samplers = [part.sampler() for part in system.parts]
-        values = [torch.cat([self._initial(points)[:, 0, 0] for points in x])]
+        values = [torch.cat([operator.initial(points) for points in x])]
         size = self.size or max(values[0].std().item(), self.scales.spread)
         steps: list[list[Tensor]] = []
         for k in range(1, len(times)):
             first = max(k - ORDER, 0)
             slopes = torch.from_numpy(_lagrange(times[first : k + 1], times[k], rate=True))
             memory, shift = -slopes[:-1] @ torch.stack(values[first:]), slopes[-1].item()
-            guess: State = self._initial
+            guess: State = functools.partial(_at_rest, operator)
             if steps:
                 known = times[k - (3 if k > ORDER else 1) : k]
                 shares = torch.from_numpy(_lagrange(known, times[k]))[:, None]
@@ -143,6 +134,13 @@ class March(Stage):
 
     def _state(self, system: System, weights: list[Tensor]) -> State:
         return Blend(((1.0, Patchwork(system.mosaic, tuple(weights), self.offset)),))
+
+
+def _at_rest(operator: Operator, x: Tensor) -> Tensor:
+    """The initial data as a state, with no slope or flux."""
+    jets = x.new_zeros(len(x), 1 + x.shape[1], 1 + x.shape[1])
+    jets[:, 0, 0] = operator.initial(x)
+    return jets
 
 
 def _targets(system: System, memory: Tensor) -> list[list[Tensor]]:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..._physics.scales import Scales
 from ..._problems.conductivity import is_uniform
-from ..._problems.data import At
-from ..._problems.problems import Problem
+from ..._problems.data import At, evaluate
+from ..._problems.problems import Heat, Problem
 
 State = Callable[[Tensor], Tensor]  # x [N, d] to the jets [N, 1 + d, 1 + d] of (u - offset, σ)
 
@@ -43,6 +43,11 @@ class Operator:
 
     def u(self, x: Tensor) -> Tensor:
         return self.about(x)[:, 0, 0] + self.scales.offset
+
+    def initial(self, x: Tensor) -> Tensor:
+        """The initial data less the offset, [N]."""
+        assert isinstance(self.problem, Heat)
+        return evaluate(self.problem.initial, "initial", At(x)) - self.scales.offset
 
     def at(self, x: Tensor) -> At:
         return At(x, None if self.time is None else x.new_full((len(x),), self.time))

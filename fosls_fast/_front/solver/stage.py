@@ -25,6 +25,15 @@ from .singularities import Singularities
 from .system import System
 
 
+class Setting(NamedTuple):
+    """What a stage starts from."""
+
+    base: Operator
+    partition: Partition
+    resources: Resources
+    tol: float
+
+
 class Attempt(NamedTuple):
     """A solution with its evidence. `even` and `log` weight its snapshots [m] in the two measures.
 
@@ -54,13 +63,13 @@ class Stage(ABC):
     where u does not; only the data say which, and the wrong scale hides errors of order one.
     """
 
-    def __init__(
-        self, base: Operator, partition: Partition, resources: Resources, tol: float
-    ) -> None:
+    def __init__(self, setting: Setting) -> None:
+        base, self.partition, self.resources, self.tol = setting
         self.problem: Problem = base.problem
         self.scales: Scales = base.scales
-        self.partition, self.resources, self.tol = partition, resources, tol
-        self.singularities = resources.cached("singularities", Singularities, self.problem, base.u)
+        self.singularities = self.resources.cached(
+            "singularities", Singularities, self.problem, base.u
+        )
         k = self.scales.anisotropy
         exponents = (1.0,) if k < 30 else (1.0, 0.0) if k < 1e5 else (1.0, 0.0, 0.5)
         self.operators = [dataclasses.replace(base, exponent=e) for e in exponents]
@@ -162,6 +171,10 @@ class Stage(ABC):
 
     def system(self, operator: Operator, coarser: int = 0) -> System:
         return System(operator, self.partition, self.singularities, self.resources, coarser)
+
+    @abstractmethod
+    def revisit(self, operator: Operator, t: Tensor | None) -> Any:
+        """The field of a nearby operator on the partition as it stands, good at the times t."""
 
     @abstractmethod
     def _attempt(self, operator: Operator) -> Attempt: ...

@@ -23,6 +23,11 @@ ONE = torch.ones(1, dtype=torch.float64)
 class Steady(Stage):
     """`surplus` is the net heat that each twin had to drain, if nothing fixes the level of u."""
 
+    def revisit(self, operator: Operator, t: Tensor | None) -> Patchwork:
+        if self.problem.nonlinear:
+            return field(self._iterate(operator)[0])
+        return field(equilibrium(self.system(operator)))
+
     def _attempt(self, operator: Operator) -> Attempt:
         if self.problem.nonlinear:
             solution, operator = self._iterate(operator)

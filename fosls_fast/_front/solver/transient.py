@@ -17,16 +17,13 @@ from torch.nn.functional import pad
 
 from ..._lsq.frontal import least_squares
 from ..._lsq.slabs import Slabs
-from ..._problems.data import At, evaluate
-from ..._problems.problems import Heat
 from ..._results.patchwork import History, Window
 from .check import Check, Snapshots
 from .evolution import Evolution
 from .operator import Operator
-from .partition import Partition
-from .resources import Exhausted, Resources
+from .resources import Exhausted
 from .schedule import Schedule
-from .stage import Attempt, Stage
+from .stage import Attempt, Setting, Stage
 from .system import Part, System
 
 RATIO = 50  # of a window's last time to its first
@@ -35,20 +32,11 @@ RATIO = 50  # of a window's last time to its first
 class Timeline:
     """The stages of a linear transient, earliest first."""
 
-    def __init__(
-        self,
-        base: Operator,
-        schedule: Schedule,
-        partition: Partition,
-        resources: Resources,
-        tol: float,
-    ) -> None:
-        assert isinstance(base.problem, Heat)
-        self.problem, self.schedule, self.duration = base.problem, schedule, schedule.duration
-        self.base, self.partition, self.resources, self.tol = base, partition, resources, tol
-        span = self.duration / schedule.earliest
+    def __init__(self, setting: Setting, schedule: Schedule) -> None:
+        self.setting, self.schedule = setting, schedule
+        span = schedule.duration / schedule.earliest
         count = math.ceil(math.log(span, RATIO))
-        ends = [self.duration / span ** (i / count) for i in range(count, -1, -1)]
+        ends = [schedule.duration / span ** (i / count) for i in range(count, -1, -1)]
         self.stages: list[Stage] = [Span(self, *pair) for pair in zip(ends, ends[1:], strict=False)]
         self._first.first = True
 
@@ -72,7 +60,7 @@ class Timeline:
     def field(self) -> History:
         windows = tuple(stage.attempt.field for stage in self.stages)
         ends = torch.stack([window.slabs.edges[-1] for window in windows])
-        return History(windows, ends, self.base.scales.offset)
+        return History(windows, ends, self.setting.base.scales.offset)
 
 
 class Span(Stage):
@@ -83,19 +71,26 @@ class Span(Stage):
 
     def __init__(self, timeline: Timeline, start: float, end: float) -> None:
         self.timeline, self.start, self.end, self.first = timeline, start, end, False
+        base, partition, resources, tol = timeline.setting
         # Rough Krylov vectors draw weights of 1/ridge, whose rounding must stay below tol.
-        ridge = min(max(1e-3 * timeline.tol, 1e-14), 1e-11)
+        ridge = min(max(1e-3 * tol, 1e-14), 1e-11)
         shift = 2 / math.sqrt(start * end)
-        base = dataclasses.replace(timeline.base, shift=shift, ridge=ridge, time=end)
-        super().__init__(base, timeline.partition.copy(), timeline.resources, timeline.tol)
+        base = dataclasses.replace(base, shift=shift, ridge=ridge, time=end)
+        super().__init__(Setting(base, partition.copy(), resources, tol))
 
     def measures(self, slabs: Slabs) -> tuple[Tensor, Tensor]:
         """The weights of the slabs' nodes in the even and the logarithmic measure."""
         even, log = self.timeline.schedule.measures(slabs)
         return even * ((slabs.nodes > self.start) | self.first), log * (slabs.nodes > self.start)
 
-    def initial(self, x: Tensor) -> Tensor:
-        return evaluate(self.timeline.problem.initial, "initial", At(x)) - self.scales.offset
+    def revisit(self, operator: Operator, t: Tensor | None) -> Window:
+        assert t is not None
+        # Windows end at rounded times, hence the slack.
+        if not (((t > 0.999 * self.start) | self.first) & (t < 1.001 * self.end)).any():
+            return self.attempt.field
+        if self.first and t.min() < self.start:  # the first instants need the twin
+            return self._attempt(operator).field
+        return self._evolve(self.system(operator), self.attempt.field.slabs)
 
     def _attempt(self, operator: Operator) -> Attempt:
         systems = self.system(operator), self.system(operator, coarser=1)
@@ -107,7 +102,7 @@ class Span(Stage):
         )
         edges = torch.cat([edges[edges < self.end], edges.new_tensor([self.end])]).unique()
         windows = [self._evolve(s, Slabs(edges, order - i)) for i, s in enumerate(systems)]
-        fits = [[self._fit(part) for part in system.parts] for system in systems]
+        fits = [[self._fit(operator, part) for part in system.parts] for system in systems]
         edges = windows[0].slabs.edges
         edges = edges[edges >= (0 if self.first else self.start)]
         sample = self.timeline.schedule.sample(edges, self.start)
@@ -155,14 +150,14 @@ class Span(Stage):
             check=dataclasses.replace(check, gap=gap),
         )
 
-    def _fit(self, part: Part) -> Tensor:
+    def _fit(self, operator: Operator, part: Part) -> Tensor:
         """The weights [size, 1] whose sines come closest to the initial data and their flux."""
 
         def fit(flux: bool) -> Tensor:
             block, sines = part.interior, dataclasses.replace(part.patch, modes=())
             root, count = (block.w / block.w.sum()).sqrt()[:, None], len(sines.phases)
             u = least_squares(
-                part.sampler()[:, :count] * root, self.initial(block.x)[:, None] * root
+                part.sampler()[:, :count] * root, operator.initial(block.x)[:, None] * root
             )
             if part.tie:
                 u = part.tie.weights(u)
@@ -205,7 +200,7 @@ class Span(Stage):
             return torch.maximum(*self.measures(slabs))
 
         accuracy = 0.03 * max(self.tol, 0.01 * self.error)  # no finer than the partition deserves
-        evolution = Evolution(system, self.initial, slabs, self.start, accuracy)
+        evolution = Evolution(system, slabs, self.start, accuracy)
         return evolution.run(attention, self.size)
 
     def _snapshots(
@@ -221,7 +216,7 @@ class Span(Stage):
             [pad(weights, (0, 1)) for weights in window.weights(times)],
             times,
             [torch.cat([rate, shift * w], 1) for rate, w in zip(rates, fit, strict=True)],
-            lambda x: pad(shift * self.initial(x)[:, None], (len(times), 0)),
+            lambda x: pad(shift * system.operator.initial(x)[:, None], (len(times), 0)),
             # A residual acts only for as long as it lasts, which after a sudden change is briefly.
             pad((10 * shift * window.slabs.width_at(times)).clamp(max=1), (0, 1), value=1),
         )
