@@ -7,6 +7,7 @@ import json
 import os
 import reprlib
 import shutil
+import stat
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -27,22 +28,28 @@ def as_path(path: PathLike) -> Path:
     """A file's name as users give it."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a string or a Path, got {reprlib.repr(path)}")
-    return Path(path).expanduser()
+    name = os.path.expanduser(path)
+    if not os.path.basename(name):  # Path would drop the slash, and make "out/" a file
+        raise ValueError(f"path {name!r} names a folder; give a file's name")
+    return Path(name)
 
 
 @contextlib.contextmanager
 def replacing(paths: list[Path]) -> Iterator[list[Path]]:
     """Drafts to write, which replace `paths` in order once all are complete."""
-    for path in paths:
-        if path.exists() and not path.is_file():
-            raise ValueError(f"path {str(path)!r} is a folder or a device; give a file's name")
+    for path in filter(Path.exists, paths):
+        _require_file(path, "rb+")  # a rename would replace even a write-protected file
     targets = [path.resolve() for path in paths]  # write through a link, as open() does
     with contextlib.ExitStack() as stack:
         folders = {}
         for parent in {target.parent for target in targets}:
             if not parent.is_dir():
                 raise FileNotFoundError(f"the folder {str(parent)!r} does not exist; create it")
-            folders[parent] = stack.enter_context(tempfile.TemporaryDirectory(None, ".", parent))
+            try:
+                folder = tempfile.TemporaryDirectory(None, ".", parent)
+            except OSError as error:  # name the user's folder, not the hidden one
+                raise OSError(error.errno, error.strerror, str(parent)) from None
+            folders[parent] = stack.enter_context(folder)
         drafts = [Path(folders[target.parent], target.name) for target in targets]
         yield drafts
         for draft, target in zip(drafts, targets, strict=True):
@@ -98,9 +105,7 @@ def unpack(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
     from safetensors import SafetensorError, safe_open
 
     name = repr(str(path))
-    if not path.is_file():
-        path.stat()  # says so if there is nothing there
-        raise ValueError(f"path {name} is a folder or a device; give a file that save wrote")
+    _require_file(path, "rb")  # safetensors calls any file that it cannot open missing
     try:
         opened = safe_open(path, "numpy")
     except SafetensorError as error:
@@ -124,6 +129,13 @@ def unpack(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
             require(metadata.get("crc32") == _checksum(tensors), "its checksum is wrong")
             require(len(tensors["index"]) <= MAX_INDEX, f"its index is over {MAX_INDEX} bytes")
             return json.loads(tensors["index"].tobytes()), {pool: tensors[pool] for pool in POOLS}
+
+
+def _require_file(path: Path, mode: str) -> None:
+    """Refuse all but a regular file that opens in this mode."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise ValueError(f"path {str(path)!r} is a folder or a device; give a file's name")
+    path.open(mode).close()
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -213,3 +214,39 @@ def test_bad_paths(tmp_path):
             call(tmp_path)
         with pytest.raises(FileNotFoundError, match="absent"):
             call(tmp_path / "absent" / "u")
+
+
+def test_a_trailing_slash_is_a_folder_and_a_leading_tilde_need_be_no_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="'out/' names a folder"):
+        saved("rod").save("out/")
+    saved("rod").save("~draft 1")
+    assert os.listdir() == ["~draft 1"] and ff.load("~draft 1").duration == 1
+
+
+@pytest.fixture
+def own_folder(tmp_path):
+    """A solution, and a folder of a user other than root, whom permissions would not stop."""
+    solution, user = saved("rod"), os.geteuid()
+    solution.write(tmp_path / "u.vtu", resolution=4)  # imports what writing needs
+    with tempfile.TemporaryDirectory() as folder:
+        os.chown(folder, user or 65534, -1)
+        os.seteuid(user or 65534)
+        try:
+            yield solution, Path(folder)
+        finally:
+            os.seteuid(user)
+
+
+def test_permissions_hold_and_errors_name_the_users_path(own_folder):
+    solution, folder = own_folder
+    (path := folder / "u.vtu").write_text("precious")
+    path.chmod(0)
+    for call in solution.save, solution.write, ff.load:
+        with pytest.raises(PermissionError, match="u.vtu"):
+            call(path)
+    path.chmod(0o400)
+    assert path.read_text() == "precious"
+    (folder / "locked").mkdir(0o500)
+    with pytest.raises(PermissionError, match="locked'$"):
+        solution.save(folder / "locked" / "u")
