@@ -13,6 +13,8 @@ from .files import PathLike, as_path, replacing
 from .survey import Probes, Survey
 
 CELLS = ("line", "triangle", "tetra")
+# ParaView cannot read the integer data that meshio writes in version 5.1 of the legacy format.
+FORMATS = {".vtu": "vtu", ".vtk": "vtk42"}
 RESOLUTIONS = (512, 128, 32)
 FRAMES = 21  # of a time series, unless times are given
 
@@ -35,7 +37,7 @@ def write(
             values = probes.values(t)
             data = {"u": values[:, 0], "flux": np.pad(values[:, 1:], in_space)}
             grid = meshio.Mesh(points, cells, data if flux else {"u": data["u"]}, regions)
-            grid.write(draft, frame.suffix[1:].lower())
+            grid.write(draft, FORMATS[frame.suffix.lower()])
         if series:
             _collection(frames).write(drafts[-1], "utf-8", xml_declaration=True)
 
@@ -43,7 +45,7 @@ def write(
 def _frames(survey: Survey, path: Path, times: Sequence[float] | None) -> dict[Path, float | None]:
     """The files of values, each with its time."""
     suffix, end = path.suffix.lower(), survey.duration
-    if suffix in (".vtu", ".vtk"):
+    if suffix in FORMATS:
         if times is not None and len(times) > 1:
             raise ValueError(
                 f"t has {len(times)} times, but a {suffix} file holds one; for a time series "

@@ -26,6 +26,12 @@ def test_a_file_holds_u_and_the_flux(name, cell, suffix, tmp_path):
     assert mesh.point_data["flux"].shape == (len(x), 3) and not mesh.point_data["flux"][:, d:].any()
 
 
+def test_a_legacy_file_has_types_that_paraview_reads(tmp_path):
+    saved("inclusion").write(path := tmp_path / "u.vtk", resolution=8)
+    assert b"vtktype" not in path.read_bytes()
+    assert set(meshio.read(path).cell_data["region"][0]) == {0, 1}
+
+
 def test_the_flux_jumps_at_an_interface(tmp_path):
     saved("inclusion").write(tmp_path / "u.vtu", resolution=32)
     mesh = meshio.read(tmp_path / "u.vtu")
