@@ -33,6 +33,19 @@ def test_a_map_of_u(ax):
     assert ax.collections[0].norm.vmin == -2 and (colours(ax, [[0.9, 0.9]]) == 1).all()
 
 
+@pytest.mark.parametrize(
+    "what, style, least",
+    [
+        ("u", {"vmin": -2, "vmax": None}, -2),
+        ("flux", {"norm": "log", "vmin": 0.01}, 0.01),
+        ("residual", {"vmin": 0}, 0),
+    ],
+)
+def test_colour_limits_as_matplotlib_takes_them(what, style, least, ax):
+    saved("inclusion").plot(what, ax=ax, resolution=8, **style)
+    assert ax.collections[0].norm.vmin == least
+
+
 def test_a_map_of_the_flux(ax):
     saved("inclusion").plot("flux", ax=ax)
     image, arrows = ax.collections

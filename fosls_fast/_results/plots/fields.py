@@ -119,6 +119,9 @@ class _Picture:
 
         style: dict[str, Any] = {"shading": "gouraud", "rasterized": True}
         style |= {"cmap": COLOURS[self.what]} | self.style
+        if style.get("norm") is not None:  # the user's own, which vmin and vmax may limit
+            return style, "neither"
+        vmin, vmax = style.pop("vmin", None), style.pop("vmax", None)
         least, most = values.min(), values.max()
         lo, hi = least, most
         if self.what == "flux":  # a singular corner or start must not take all the colours
@@ -126,15 +129,11 @@ class _Picture:
             spread = ends[1] - ends[0]
             lo = ends[0] if least < min(ends[0] - 0.3 * spread, 0) else least
             hi = ends[1] if most - ends[1] > 0.3 * spread else most
-        norm: Normalize
-        if self.what == "residual" and most > 0:
-            lo = np.clip(least, 1e-6 * most, 0.1 * most)
-            norm = LogNorm(style.pop("vmin", lo), style.pop("vmax", hi), clip=True)
-        else:
-            lo, hi = self._widened(lo, hi)
-            norm = Normalize(style.pop("vmin", lo), style.pop("vmax", hi))
-        below, above = (False, False) if "norm" in style else (least < norm.vmin, most > norm.vmax)
-        return {"norm": norm} | style, ("neither", "min", "max", "both")[below + 2 * above]
+        log = self.what == "residual" and most > 0 and (vmin is None or vmin > 0)
+        lo, hi = (np.clip(least, 1e-6 * most, 0.1 * most), hi) if log else self._widened(lo, hi)
+        lo, hi = lo if vmin is None else vmin, hi if vmax is None else vmax
+        style["norm"] = LogNorm(lo, hi, clip=True) if log else Normalize(lo, hi)
+        return style, ("neither", "min", "max", "both")[(least < lo) + 2 * (most > hi)]
 
     def _widened(self, lo: float, hi: float) -> tuple[float, float]:
         """The range to show, in which the noise on a uniform value does not pass for a pattern."""
