@@ -80,3 +80,32 @@ def test_points_from_a_function_are_resampled(net_for):
 def test_bad_residuals(function, options, reason):
     with pytest.raises((TypeError, ValueError), match=reason):
         ff.ResidualLoss({"r": ff.Residual(function, INSIDE, **options)})
+
+
+def test_two_rows_at_two_points_are_no_mistake_of_broadcasting(net_for):
+    ends = torch.tensor([[0.0], [1.0]]).double()
+    loss = ff.ResidualLoss({"r": ff.Residual(lambda x, jet: jet.value, ends)}, outputs=2)
+    net = net_for(loss)
+    torch.testing.assert_close(loss(net), net(ends).square().sum() / 2)
+    for mistake in lambda x, jet: jet.value[:, :1] - x[:, 0], lambda x, jet: x - jet.value[:, 0]:
+        with pytest.raises(ValueError, match=r"shape \[2, 2\]"):
+            ff.ResidualLoss({"r": ff.Residual(mistake, ends)}, outputs=2)
+
+
+def test_what_holds_at_one_point_of_many_is_seen(net_for):
+    x = torch.arange(2000.0).double()[:, None] / 2000
+
+    def spot(x, jet):
+        return torch.where(x == 0.5, jet.value**2, jet.value) - 1
+
+    loss = ff.ResidualLoss({"r": ff.Residual(spot, x)})
+    net = net_for(loss)
+    truth = spot(x, ff.jet(net, x)).square().mean()
+    torch.testing.assert_close(loss(net), truth, rtol=1e-12, atol=0)
+    with pytest.raises(ValueError, match="not finite"):
+        ff.ResidualLoss({"r": ff.Residual(lambda x, jet: jet.value - 1 / (x - 0.5), x)})
+
+
+def test_an_error_in_a_function_names_its_residual():
+    with pytest.raises(IndexError, match="residual 'r'.*second="):
+        ff.ResidualLoss({"r": ff.Residual(lambda x, jet: jet.second[:, 0, 0], INSIDE)})

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from ..._kernels import Jet, Seeds
 from ..._lsq.derivatives import Pairs
-from ..._lsq.objective import Function, Term
+from ..._lsq.objective import BLOCK, Function, Term
 from ..._lsq.rows import linearise, zero_jet
 from ..._problems.data import At, as_float64, number, require, whole
 from .base import Loss
+
+SIZES = (1e-6, 1e-3, 1.0, 30.0, 1e3, 1e6, 1e9)  # of the jets on which rows must prove affine
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,11 +78,16 @@ class ResidualLoss(Loss):
 
 def _term(name: str, residual: Residual, outputs: int, seed: int) -> Term:
     label = f"residual {name!r}"
+    if not callable(residual.function):
+        raise TypeError(f"{label} must be Residual(function, points), with the function first")
     wanted = residual.points(seed) if callable(residual.points) else residual.points
     points = as_float64(wanted, f"the points of {label}").clone()
     points = points[:, None] if points.ndim == 1 else points
     if points.ndim != 2 or not points.numel():
-        raise ValueError(f"the points of {label} must be [N, D], got {list(points.shape)}")
+        raise ValueError(
+            f"the points of {label} must be [N, D], as from sample(domain, N), "
+            f"got shape {list(points.shape)}"
+        )
     require(points.isfinite().all(1), f"{label} has a point that is not finite", At(points))
     columns = [points]
     if residual.data is not None:
@@ -92,24 +100,22 @@ def _term(name: str, residual: Residual, outputs: int, seed: int) -> Term:
     pairs = [(i - 1, j - 1) for _, i, j in Seeds.axes(points[:1], residual.second).products]
 
     def at(block: slice) -> Function:
-        x, *data = (column[block] for column in columns)
+        return partial(_rows, residual.function, label, [column[block] for column in columns])
 
-        def rows(jet: Jet) -> Tensor:
-            r = residual.function(x.clone(), jet, *data)
-            if not isinstance(r, Tensor) or (jet.value.requires_grad and not r.requires_grad):
-                raise TypeError(f"{label} must compute a tensor from the jet with torch alone")
-            if r.ndim not in (1, 2) or len(r) != len(x) or r.shape[1:] == (len(x),) != (1,):
-                raise ValueError(
-                    f"{label} returned shape {list(r.shape)} for {len(x)} points; return [N] or "
-                    "[N, R] (jet.value is [N, O], so the first output is jet.value[:, 0])"
-                )
-            return r.double().reshape(len(x), -1)
+    def zero(block: slice) -> Jet:
+        return zero_jet(len(points[block]), outputs, points.shape[1], len(pairs))
 
-        return rows
-
-    probe = slice(0, None, max(1, len(points) // 251))
-    zero = zero_jet(len(points[probe]), outputs, points.shape[1], len(pairs))
-    affine = _is_affine(at(probe), zero, label)
+    probe, first = slice(0, None, max(1, len(points) // 251)), slice(1)
+    n, count = at(probe)(zero(probe)).shape
+    # [N, 1] against [N] broadcasts to [N, N]. Two outputs at a rod's two ends have that shape too.
+    square = count > 1 and count in (n, len(points))
+    if square and not count == outputs == at(first)(zero(first)).numel():
+        raise _misshapen(label, [n, count], n)
+    _require_pointwise(at(probe), zero(probe), label)
+    affine = _is_affine(at(probe), zero(probe), label, SIZES)
+    # The probe may have missed a small region in which the rows differ in kind.
+    blocks = (slice(start, start + BLOCK) for start in range(0, len(points), BLOCK))
+    affine = affine and all(_is_affine(at(b), zero(b), label, [30.0]) for b in blocks)
     if residual.linear and not affine:
         raise ValueError(f"{label} says linear=True, but is not affine in the jet")
     linear = affine and residual.linear is not False
@@ -117,22 +123,57 @@ def _term(name: str, residual: Residual, outputs: int, seed: int) -> Term:
     return Term((name,), points, at, pairs, linear, weight)
 
 
-def _is_affine(rows: Function, zero: Jet, label: str) -> bool:
-    """Whether the tangent at zero holds for random jets of sizes from 1e-6 to 1e9."""
+def _rows(function: Callable[..., Tensor], label: str, columns: list[Tensor], jet: Jet) -> Tensor:
+    """A user's rows as [N, R], at the points and data in `columns`."""
+    x, *data = columns
+    try:
+        r = function(x.clone(), jet, *data)
+    except Exception as error:
+        error.add_note(
+            f"raised by {label}, called with (x, jet{', data' * len(data)}) at {len(x)} of its "
+            "points. Values for each point go in data=, and second= chooses jet.second"
+        )
+        raise
+    if not isinstance(r, Tensor) or (jet.value.requires_grad and not r.requires_grad):
+        raise TypeError(f"{label} must compute a tensor from the jet with torch alone")
+    if r.ndim not in (1, 2) or len(r) != len(x):
+        raise _misshapen(label, list(r.shape), len(x))
+    return r.double().reshape(len(x), -1)
+
+
+def _misshapen(label: str, shape: list[int], points: int) -> ValueError:
+    return ValueError(
+        f"{label} returned shape {shape} for {points} points; return [N] or [N, R] (jet.value is "
+        "[N, O], so the first output is jet.value[:, 0])"
+    )
+
+
+def _random_jets(zero: Jet, sizes: Iterable[float]) -> Iterator[Jet]:
     generator = torch.Generator().manual_seed(0)
+    for size in sizes:
+        yield Jet(*(size * torch.randn(z.shape, generator=generator).to(z) for z in zero))
 
-    def random(size: float) -> Jet:
-        return Jet(*(size * torch.empty_like(z).normal_(generator=generator) for z in zero))
 
-    a, b = (Jet(*(part.abs() for part in random(1.0))) for _ in range(2))
+def _positive(jet: Jet) -> Jet:
+    return Jet(*(part.abs() for part in jet))
+
+
+def _require_pointwise(rows: Function, zero: Jet, label: str) -> None:
+    a, b = map(_positive, _random_jets(zero, (1.0, 1.0)))
     mixed = Jet(*(torch.cat([p[:1], q[1:]]) for p, q in zip(a, b, strict=True)))
     if not torch.allclose(rows(a)[0], rows(mixed)[0], rtol=1e-12, atol=0, equal_nan=True):
         raise ValueError(f"{label} mixes points (by a mean or a sum?); it must treat each alone")
-    if not any(rows(jet).isfinite().all() for jet in (zero, a, random(0.1))):
-        raise ValueError(f"{label} is not finite at some of its points, whatever the network")
+
+
+def _is_affine(rows: Function, zero: Jet, label: str, sizes: Sequence[float]) -> bool:
+    """Whether the tangent at zero holds for random jets of these sizes."""
+    if not rows(zero).isfinite().all():  # as a logarithm of u is not
+        a, b = _random_jets(zero, (1.0, 0.1))
+        if not (rows(_positive(a)).isfinite() | rows(b).isfinite()).all():
+            raise ValueError(f"{label} is not finite at some of its points, whatever the network")
+        return False
     tangent = linearise(rows, zero)
-    for size in (1e-6, 1e-3, 1.0, 30.0, 1e3, 1e6, 1e9):
-        jet = random(size)
+    for jet in _random_jets(zero, sizes):
         change, truth = tangent.times(jet), rows(jet)
         slack = 1e-12 * (change.abs() + tangent.target.abs()).amax(0)
         if not ((change - tangent.target - truth).abs() <= slack).all():
