@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from .._lsq.marquardt import Marquardt
@@ -44,6 +45,7 @@ class History:
         )
 
 
+@torch.inference_mode(False)
 def train(
     net: nn.Module,
     loss: Loss,
@@ -67,9 +69,12 @@ def train(
     from tqdm import tqdm
 
     if not isinstance(loss, Loss):
-        raise TypeError(f"loss must be one of the library's, such as FoslsLoss, got {loss!r:.80}")
+        raise TypeError(
+            f"loss must be one of the library's, such as FoslsLoss, got {type(loss).__name__}"
+        )
     iterations, tol = whole(iterations, "iterations", 0), number(tol, "tol")
-    limit = math.inf if max_seconds is None else number(max_seconds, "max_seconds", positive=True)
+    timed = max_seconds not in (None, math.inf)
+    limit = number(max_seconds, "max_seconds", positive=True) if timed else math.inf
     damping = None if damping is None else number(damping, "damping", positive=True)
     layers, ranks, start = loss.layers(net), loss.objective.ranks, time.perf_counter()
     count = sum(p.numel() for p in layers.parameters if p.requires_grad)
@@ -87,7 +92,7 @@ def train(
 
     def late() -> bool:  # on any rank, so that all stop together
         over = method.theta.new_tensor(time.perf_counter() - start > limit)
-        return max_seconds is not None and bool(ranks.add(over))
+        return timed and bool(ranks.add(over))
 
     losses, reason = [method.value], ""
     hidden = True if ranks.rank else None if progress is None else not progress

@@ -100,13 +100,14 @@ class Marquardt:
         matrix, gradient, rows = sums[:-1], sums[-1], []
         height = max(512, ENTRIES * (64 if sums.is_cuda else 1) // size)
         for batch in self._batches:
-            points, parts = max(1, height // batch.b.shape[1]), []
+            # Filled in place: small pieces kept between the blocks would fragment the heap.
+            points, kept = max(1, height // batch.b.shape[1]), torch.empty_like(batch.b)
             for start in range(0, len(batch), points):
                 r, block = jacobian(layers, batch[start : start + points], backend)
                 gram(block, matrix, backend)
                 gradient.addmv_(block.T, r)
-                parts.append(r)
-            rows.append(torch.cat(parts).view_as(batch.b))
+                kept[start : start + points] = r.view(-1, kept.shape[1])
+            rows.append(kept)
         self.objective.ranks.add(sums)
         return matrix, gradient, rows
 

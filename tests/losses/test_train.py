@@ -23,6 +23,7 @@ def test_reasons_to_stop(net_for):
     early = ff.train(net_for(LOSS), LOSS, tol=1e-3)
     assert early.reason == "tol" and early.losses[-1] <= 1e-3 < early.losses[-2]
     assert ff.train(net_for(LOSS), LOSS, max_seconds=1e-9).reason == "max_seconds"
+    assert ff.train(net_for(LOSS), LOSS, 1, max_seconds=torch.inf).reason == "iterations"
 
 
 def test_the_output_layer_alone_reaches_its_least_squares_solution():
@@ -89,3 +90,10 @@ def test_refusals(net_for):
     broken[0].bias.data[0] = torch.nan
     with pytest.raises(ValueError, match="finite"):
         ff.train(broken, LOSS)
+
+
+def test_training_inside_inference_mode(net_for):
+    net = net_for(LOSS)
+    with torch.inference_mode():
+        history = ff.train(net, LOSS, 2)
+    assert history.losses == ff.train(net_for(LOSS), LOSS, 2).losses
