@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,12 +19,13 @@ from .._problems.conditions import Dirichlet, Neumann
 from .._problems.data import At, evaluate, number, whole
 from .._problems.problems import Heat
 from .._results.solution import NotConverged
-from .losses.posed import ProblemLoss
+from .losses.posed import ProblemLoss, require_posed
 from .train import train
 
 ALL_TRAINED = 2000  # the most parameters of a network that is trained in full
 
 
+@torch.inference_mode(False)
 def pretrain(
     problem: Heat,
     hidden: Sequence[int] = (16, 16),
@@ -43,6 +43,7 @@ def pretrain(
     its mean square misfit, relative to its size, reaches `threshold`; u is then good to about
     √threshold at best. Raises `NotConverged` if `iterations` do not get there.
     """
+    require_posed(problem, (Heat,), "pretrain")
     threshold = number(threshold, "threshold", positive=True)
     iterations = whole(iterations, "iterations", 1)
     if not isinstance(hidden, Sequence):
@@ -50,6 +51,7 @@ def pretrain(
     if activation == "relu":
         raise ValueError("activation is 'relu', which has no second derivative; use 'tanh'")
     g = _Conditions(problem, points, seed)
+    problem = g.problem  # a box's sides are now called xmin, xmax, …
     held = {side: c for side, c in problem.boundary.items() if isinstance(c, Dirichlet)}
     if problem.periodic or (held and not is_box(problem)):
         raise ValueError(
@@ -106,7 +108,9 @@ def pretrain(
 class _Conditions(ProblemLoss):
     """The initial and boundary conditions alone, and the misfit to a `target` if there is one."""
 
-    outputs = 1
+    kinds, outputs = (Heat,), 1
+    problem: Heat
+    weights = {}  # all 1, so that the loss is the misfit that `threshold` bounds
 
     def __init__(
         self,
@@ -116,9 +120,8 @@ class _Conditions(ProblemLoss):
         units: Units | None = None,
         target: Callable[[At], Tensor] | None = None,
     ) -> None:
-        super().__init__(problem, (Heat,), seed, "auto", True)
-        mean = math.sqrt(self._scales.weakest * self._scales.strongest)
-        self.units, self._target = units or Units.of(problem, self._scales, mean), target
+        super().__init__(problem, seed, "auto", True)
+        self.units, self._target = units or self._mean_units(), target
         self.trial = Trial(form=Form(self.units))
         lo, hi = (torch.from_numpy(bound) for bound in problem.domain.bounds)
         self._radius = nn.functional.pad(hi - lo, (0, 1), value=problem.duration) / 2

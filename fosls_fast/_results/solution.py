@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -42,10 +43,13 @@ class Solution:
         duration: float | None,
         accuracy: Accuracy | Callable[[], Accuracy],
         residuals: Sequence[Residuals] | Callable[[], Sequence[Residuals]] = (),
+        unbounded: tuple[str, ...] = (),
     ) -> None:
         self.field, self.layout, self.duration = field, layout, duration
         # Each is a function where it is costly, called on first use.
         self._accuracy, self._residuals = accuracy, residuals
+        # The sides whose outflow is infinite, which must be known without that cost.
+        self._unbounded = unbounded if callable(accuracy) else accuracy.unbounded
 
     def __call__(self, x: Any, t: Any = None) -> Tensor:
         """u, [N]."""
@@ -62,7 +66,7 @@ class Solution:
         if side not in sides:
             raise ValueError(f"side {side!r} is unknown; the sides are {list(sides)}")
         self._require_flux()
-        if isinstance(self._accuracy, Accuracy) and side in self._accuracy.unbounded:
+        if side in self._unbounded:
             raise ValueError(
                 f"the outflow through {side!r} is infinite, because the Dirichlet data jump on "
                 "it or at its end; ramp the data, or use a Robin condition"
@@ -77,7 +81,7 @@ class Solution:
     def accuracy(self) -> Accuracy:
         """All the estimates together."""
         if callable(self._accuracy):
-            self._accuracy = self._accuracy()
+            self._accuracy = replace(self._accuracy(), unbounded=self._unbounded)
         return self._accuracy
 
     @property
@@ -182,7 +186,7 @@ def _estimates(solution: Solution) -> Accuracy:
     try:
         return solution.accuracy
     except NotConverged:  # with nothing to compare it to, a network is still worth keeping
-        return Accuracy(math.nan, math.nan, math.nan)
+        return Accuracy(math.nan, math.nan, math.nan, unbounded=solution._unbounded)
 
 
 def _restore(**fields: Any) -> Solution:

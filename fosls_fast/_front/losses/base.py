@@ -52,8 +52,16 @@ class Loss:
         """Return to the points of `state_dict`."""
         if not isinstance(state, Mapping) or set(state) != {"seed", "draws"}:
             raise ValueError(f"state must come from a loss's state_dict(), got {state!r:.80}")
+        draws = whole(state["draws"], "the state's draws", 0)
         self.seed = whole(state["seed"], "the state's seed", 0, 2**32 - 1)
-        self._draw(whole(state["draws"], "the state's draws", 0))
+        self._draw(draws)
+
+    def __repr__(self) -> str:
+        terms = dict.fromkeys(name for term in self.objective.terms for name in term.names)
+        return (
+            f"{type(self).__name__}(inputs={self.inputs}, outputs={self.outputs}, "
+            f"terms={list(terms)})"
+        )
 
     def layers(self, net: nn.Module) -> Layers:
         """The kernels' view of a network that fits this loss."""

@@ -33,7 +33,7 @@ class EigenframeLoss(ProblemLoss):
         distributed: whether to split the points over the ranks of `torch.distributed`.
     """
 
-    outputs = 3
+    kinds, outputs = (Diffusion,), 3
 
     def __init__(
         self,
@@ -47,16 +47,15 @@ class EigenframeLoss(ProblemLoss):
         backend: str = "auto",
         distributed: bool = True,
     ) -> None:
-        super().__init__(problem, (Diffusion,), seed, backend, distributed)
+        super().__init__(problem, seed, backend, distributed)
         if problem.dimension != 2:
             raise ValueError(
                 f"problem has dimension {problem.dimension}, but the eigenframe form is for the "
                 "plane; use FoslsLoss"
             )
         self.zeta = datum(zeta, "zeta", positive=True)
-        self.weights = {"boundary": number(boundary_weight, "boundary_weight", positive=True)}
-        self.units = Units.of(problem, self._scales, self._scales.weakest)
-        self._as_written()
+        self.units = Units.of(self.problem, self._scales, self._scales.weakest)
+        self._as_written({"boundary": number(boundary_weight, "boundary_weight", positive=True)})
         self._begin(points, boundary_points)
 
     def _interior(self, points: Tensor) -> list[Term]:

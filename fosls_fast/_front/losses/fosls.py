@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from torch import Tensor
@@ -10,12 +9,11 @@ from torch import Tensor
 from ..._kernels import Jet
 from ..._lsq.objective import Term
 from ..._physics import residuals
-from ..._physics.classical import conductivity_jump
 from ..._physics.units import Units
 from ..._problems.data import At, number
 from ..._problems.problems import Diffusion, Heat, Problem
 from .. import solver
-from .posed import CONDITIONS, ProblemLoss
+from .posed import ProblemLoss
 
 CONTRAST = 30  # the largest jump in Λ that is accepted; the network rounds it off
 
@@ -34,7 +32,7 @@ class FoslsLoss(ProblemLoss):
         distributed: whether to split the points over the ranks of `torch.distributed`.
     """
 
-    weights = {"boundary": CONDITIONS, "initial": CONDITIONS}
+    kinds = (Diffusion, Heat)
 
     def __init__(
         self,
@@ -47,17 +45,11 @@ class FoslsLoss(ProblemLoss):
         backend: str = "auto",
         distributed: bool = True,
     ) -> None:
-        super().__init__(problem, (Diffusion, Heat), seed, backend, distributed)
-        if (
-            jump := conductivity_jump(problem, self._scales.offset, math.log(CONTRAST))
-        ) is not None:
-            raise ValueError(
-                f"the conductivity jumps more than {CONTRAST}-fold near x = {jump.tolist()}, which "
-                "one smooth network cannot hold; give the two parts as materials to solve"
-            )
-        chosen = solver.flux_scale(problem) if flux_scale is None else flux_scale
+        super().__init__(problem, seed, backend, distributed)
+        self._require_smooth(CONTRAST, "give the two parts as materials to solve")
+        chosen = solver.flux_scale(self.problem) if flux_scale is None else flux_scale
         self.flux_scale = number(chosen, "flux_scale", positive=True)
-        self.units = Units.of(problem, self._scales, self.flux_scale, local=flux_scale is None)
+        self.units = Units.of(self.problem, self._scales, self.flux_scale, local=flux_scale is None)
         self._build_in(fluxes=problem.dimension)
         self.outputs = 1 + problem.dimension
         self._begin(points, boundary_points)

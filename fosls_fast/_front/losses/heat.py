@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from torch import Tensor
@@ -11,11 +10,11 @@ from ..._kernels import Jet
 from ..._lsq.objective import Term
 from ..._physics import classical
 from ..._physics.given import Ansatz, given_trial
-from ..._physics.units import Units
 from ..._problems.data import At, as_float64
 from ..._problems.problems import Heat
-from .posed import CONDITIONS, ProblemLoss
+from .posed import ProblemLoss
 
+CONTRAST = 1.001  # at a jump in Λ, a second-order residual means nothing
 MAX_ANISOTROPY = 1e6  # beyond it, the rows across the field are lost among those along it
 
 
@@ -35,8 +34,8 @@ class HeatLoss(ProblemLoss):
         distributed: whether to split the points over the ranks of `torch.distributed`.
     """
 
-    outputs = 1
-    weights = {"boundary": CONDITIONS, "initial": CONDITIONS}
+    kinds, outputs = (Heat,), 1
+    problem: Heat
 
     def __init__(
         self,
@@ -50,26 +49,20 @@ class HeatLoss(ProblemLoss):
         backend: str = "auto",
         distributed: bool = True,
     ) -> None:
-        super().__init__(problem, (Heat,), seed, backend, distributed)
-        scales = self._scales
-        if (jump := classical.conductivity_jump(problem, scales.offset, 1e-3)) is not None:
+        super().__init__(problem, seed, backend, distributed)
+        self._require_smooth(CONTRAST, "give the two parts as materials to solve, or use FoslsLoss")
+        if (anisotropy := self._scales.anisotropy) > MAX_ANISOTROPY * 1.001:
             raise ValueError(
-                f"the conductivity jumps near x = {jump.tolist()}, where a second-order residual "
-                "means nothing; give the two parts as materials to solve, or use FoslsLoss"
-            )
-        if scales.anisotropy > MAX_ANISOTROPY * 1.001:
-            raise ValueError(
-                f"the conductivity has anisotropy {scales.anisotropy:.0e}, and a second-order "
+                f"the conductivity has anisotropy {anisotropy:.0e}, and a second-order "
                 f"loss is of no use beyond {MAX_ANISOTROPY:.0e}; use FoslsLoss or solve"
             )
-        self.units = Units.of(problem, scales, math.sqrt(scales.weakest * scales.strongest))
+        self.units = self._mean_units()
         if weights is not None:
             if ansatz is not None:
                 raise ValueError("ansatz and weights choose different forms; give only one")
-            self.weights = _penalties(weights)
-            self._as_written()
+            self._as_written(_penalties(weights))
         elif ansatz is not None:
-            self.trial = given_trial(problem, self.units, ansatz)
+            self.trial = given_trial(self.problem, self.units, ansatz)
         else:
             self._build_in(fluxes=0)
         self._begin(points, boundary_points)

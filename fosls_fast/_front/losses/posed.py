@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from ..._lsq.objective import Function, Term
 from ..._lsq.streams import compose
 from ..._physics import residuals
 from ..._physics.ansatz import Trial, library_trial
-from ..._physics.classical import gradient_flux
+from ..._physics.classical import conductivity_jump, gradient_flux
 from ..._physics.inputs import is_box
 from ..._physics.scales import Scales
 from ..._physics.solvability import require_balance
@@ -24,6 +26,7 @@ from ..._physics.units import Units, depth, located
 from ..._problems.conditions import Condition, Dirichlet, Radiation
 from ..._problems.conductivity import Conductivity, is_nonlinear
 from ..._problems.data import At, Nonlinear, evaluate
+from ..._problems.geometry import Box, Layout
 from ..._problems.points import Grid, Sampler, Side, is_count
 from ..._problems.problems import Diffusion, Heat, Problem
 from ..._results.field import Residuals
@@ -41,37 +44,37 @@ CONDITIONS = 4.0  # the weight of a scaled condition's mean square against the i
 class ProblemLoss(Loss):
     """A loss for a problem. `points` and `boundary_points` are those now in use.
 
-    A subclass sets `units` and `trial`, and states its interior residual and its flux. `scaled`
-    rows are errors in u relative to its spread; otherwise they are as the problem is written.
+    A subclass sets `units` and `trial`, calls `_begin`, and states its interior residual and its
+    flux. `scaled` rows are errors in u relative to its spread; otherwise they are as written.
     """
 
+    kinds: tuple[type[Problem], ...]  # the problems that it takes
     units: Units
     trial: Trial
     scaled = True
-    weights = {"boundary": 1.0, "initial": 1.0}
+    weights = {"boundary": CONDITIONS, "initial": CONDITIONS}
 
-    def __init__(self, problem: Problem, kinds: tuple[type, ...], *settings: Any) -> None:
-        name = type(self).__name__
-        if not isinstance(problem, kinds):
-            wanted = " or ".join(kind.__name__ for kind in kinds)
-            raise TypeError(f"problem must be a {wanted} for {name}, got {problem!r:.80}")
-        if problem.materials:
-            raise ValueError(
-                f"problem has materials, between which u kinks and the flux jumps; the one smooth "
-                f"network of {name} cannot hold that, so use solve, which gives each its own"
-            )
-        super().__init__(*settings)
-        self.problem, self._scales = problem, Scales.of(problem)
+    def __init__(self, problem: Problem, seed: int, backend: str, distributed: bool) -> None:
+        require_posed(problem, self.kinds, type(self).__name__)
+        super().__init__(seed, backend, distributed)
+        self.problem, self._side_names = _by_faces(problem)
+        self._layout, self._scales = problem.layout, Scales.of(self.problem)
 
     def solution(self, net: nn.Module) -> Solution:
         """u and its flux in the user's units, from a copy of `net` as it is now."""
-        problem = self.problem
-        field = TrainedField.of(self.layers(net), self.trial, problem.domain, self._law())
+        problem, layers = self.problem, self.layers(net)
+        if not all(tensor.isfinite().all() for tensor in layers.tensors):
+            raise ValueError(
+                "net has parameters that are not finite, so its training diverged; start again "
+                "with a lower learning rate"
+            )
+        field = TrainedField.of(layers, self.trial, problem.domain, self._law())
         if self._undetermined:
             x, w = map(torch.from_numpy, problem.layout.quadrature(*problem.domain.bounds, 0, 32))
             field = replace(field, shift=-(field(x, None)[:, 0] @ w / w.sum()).item())
-        evidence = partial(assess, problem, field), partial(self._residuals, field)
-        return Solution(field, problem.layout, problem.duration, *evidence)
+        evidence = partial(assess, problem, field), partial(self._undrawn._residuals, field)
+        jumps = tuple(sorted({self._side_names[side] for side in self._corners.jumps}))
+        return Solution(field, self._layout, problem.duration, *evidence, unbounded=jumps)
 
     def _residuals(self, field: TrainedField) -> list[Residuals]:
         """For pictures: the length of the interior rows at fresh points, and at several times."""
@@ -105,21 +108,38 @@ class ProblemLoss(Loss):
         steady = isinstance(self.problem, Diffusion)
         return steady and self.units.floating and not isinstance(source, Nonlinear)
 
-    def _as_written(self) -> None:
-        """Feed the network raw coordinates, and scale nothing."""
+    @cached_property
+    def _corners(self) -> Corners:
+        return Corners(self.problem, partial(_uniform, self.units.offset))
+
+    def _mean_units(self) -> Units:
+        """The units for a network of u alone, at the geometric mean of the conductivities."""
+        scales = self._scales
+        return Units.of(self.problem, scales, math.sqrt(scales.weakest * scales.strongest))
+
+    def _require_smooth(self, contrast: float, remedy: str) -> None:
+        """Refuse a conductivity that jumps by more than this factor."""
+        jump = conductivity_jump(self.problem, self._scales.offset, math.log(contrast))
+        if jump is not None:
+            raise ValueError(
+                f"the conductivity jumps near x = {jump.tolist()}, by more than the factor of "
+                f"{contrast:g} that {type(self).__name__}'s one smooth network can hold; {remedy}"
+            )
+
+    def _as_written(self, weights: dict[str, float]) -> None:
+        """Feed the network raw coordinates, and scale nothing but by these weights of terms."""
         if self.problem.periodic:
             raise ValueError(
                 "problem has Periodic sides, for which a loss as written has no term; use "
                 "FoslsLoss, HeatLoss without weights, or solve"
             )
-        self.trial, self.scaled = Trial(), False
+        self.trial, self.scaled, self.weights = Trial(), False, weights
 
     def _build_in(self, fluxes: int) -> None:
         """Use the library's own trial function."""
         problem, fans = self.problem, set()
         if problem.dimension == 2 and not problem.periodic:
-            found = Corners(problem, lambda x: x.new_full((len(x),), self.units.offset))
-            fans = {tuple(c.site.point.tolist()) for c in found.all if (0, 1) in c.terms}
+            fans = {tuple(c.site.point.tolist()) for c in self._corners.all if (0, 1) in c.terms}
         if len(fans) > MAX_FANS:
             raise ValueError(
                 f"the Dirichlet data jump at {len(fans)} points, and one network is given at most "
@@ -141,6 +161,7 @@ class ProblemLoss(Loss):
                     "Dirichlet or Robin"
                 )
             require_balance(problem)
+        self._undrawn = copy.copy(self)  # for solutions to keep, without the rows' gigabytes
         clock = self.units.clock if self.scaled and problem.duration is not None else None
         self._sampler = Sampler(problem.layout, problem.duration, clock)
         self._wanted = points, boundary_points
@@ -228,3 +249,34 @@ class ProblemLoss(Loss):
             return jet.value[:, 0] - evaluate(problem.initial, "initial", At(at.x))
 
         return self._term(("initial",), points, residual, linear=True)
+
+
+def require_posed(problem: Any, kinds: tuple[type[Problem], ...], name: str) -> None:
+    """Refuse what the one network of the loss or function `name` cannot solve."""
+    if not isinstance(problem, kinds):
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        raise TypeError(f"problem must be a {wanted} for {name}, got {problem!r:.80}")
+    if problem.materials:
+        raise ValueError(
+            f"problem has materials, between which u kinks and the flux jumps; the one smooth "
+            f"network of {name} cannot hold that, so use solve, which gives each its own"
+        )
+
+
+def _uniform(u: float, x: Tensor) -> Tensor:
+    return x.new_full((len(x),), u)
+
+
+def _by_faces(problem: Problem) -> tuple[Problem, dict[str, str]]:
+    """The problem with a box's sides called xmin, xmax, …, and the user's name for each side.
+
+    Trial functions find a box's faces by those names.
+    """
+    domain = problem.domain
+    if is_box(problem) and (box := Box(*domain.bounds)).sides != domain.sides:
+        names = dict(zip(box.sides, domain.tree[0].shape.names, strict=True))
+        renamed = copy.copy(problem)
+        renamed.domain, renamed.layout = box, Layout(box)
+        renamed.boundary = {face: problem.boundary[name] for face, name in names.items()}
+        return renamed, names
+    return problem, {side: side for side in domain.sides}
