@@ -35,6 +35,7 @@ PROBE = """
 
 # Code for 8.0 also runs on 8.6 to 8.9; on newer cards the driver compiles the PTX.
 ARCHITECTURES = "7.5 8.0 9.0+PTX"
+HOPPER = "-gencode=arch=compute_90a,code=sm_90a"  # wgmma runs on 9.0 and nothing later
 NAMED_ARCHITECTURES = {
     "Volta": "7.0+PTX",
     "Turing": "7.5+PTX",
@@ -127,10 +128,15 @@ def compile_commands(compiler: list[str]) -> dict[str, list[str]]:
         kernels = [f"-DFOSLS_BACKEND={name}_backend", str(SOURCES / "cpu" / "backend.cpp")]
         commands[f"{name}.o"] = [*common, *KERNEL_FLAGS, *flags, *kernels]
     if CUDA:
-        commands["bindings.o"].append("-DFOSLS_CUDA=kCuda")
         host = "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra"
-        source = [f"-I{SOURCES}", str(SOURCES / "cuda" / "backend.cu")]
-        commands = {"cuda.o": [*CUDA[0], "-O2", host, *architecture_flags(), *source], **commands}
+        nvcc, cards, cuda = [*CUDA[0], "-O2", host, f"-I{SOURCES}"], architecture_flags(), {}
+        commands["bindings.o"].append("-DFOSLS_CUDA=kCuda")
+        if any("code=sm_90" in flag for flag in cards):
+            for command in (nvcc, commands["bindings.o"]):
+                command.append("-DFOSLS_HOPPER")
+            cuda["hopper.o"] = [*nvcc, HOPPER, str(SOURCES / "cuda" / "hopper" / "kernel.cu")]
+        cuda["cuda.o"] = [*nvcc, *cards, str(SOURCES / "cuda" / "backend.cu")]
+        commands = cuda | commands  # the slowest first
     return commands
 
 

@@ -10,7 +10,7 @@
 namespace fosls {
 
 extern const Backend baseline_backend, avx2_backend, avx512_backend;
-extern const Backend cuda_mma_backend, cuda_fma_backend;
+extern const Backend cuda_wgmma_backend, cuda_mma_backend, cuda_fma_backend;
 
 namespace {
 
@@ -34,6 +34,9 @@ const std::vector<Entry>& backends() {
 #endif
     found.push_back({"baseline", kCpu, &baseline_backend});
 #ifdef FOSLS_CUDA  // the kind of device they run on: kCuda, or kCpu under the tests' shim
+#ifdef FOSLS_HOPPER
+    found.push_back({"cuda_wgmma", FOSLS_CUDA, &cuda_wgmma_backend});
+#endif
     found.push_back({"cuda_mma", FOSLS_CUDA, &cuda_mma_backend});
     found.push_back({"cuda_fma", FOSLS_CUDA, &cuda_fma_backend});
 #endif

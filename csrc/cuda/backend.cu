@@ -1,11 +1,10 @@
-// The CUDA back ends: one with tensor cores and one with plain FMAs. A call queues its kernels on
-// torch's stream and returns. It keeps no state and waits for nothing, so a graph can capture it.
+// The CUDA back ends, one for each engine. A call queues its kernels on torch's stream and returns.
+// It keeps no state and waits for nothing, so a graph can capture it.
 #include <vector>
 
 #include "features.cuh"
+#include "hopper/plan.cuh"
 #include "parameters.cuh"
-#include "plan.cuh"
-#include "tile.cuh"
 
 namespace fosls::cuda {
 namespace {
@@ -83,39 +82,42 @@ void copy_terms(const Seeds<T>& seeds, Term* terms) {
   }
 }
 
-// One call of the fused kernel: set the operation's own fields of `job`, then `run`.
-template <class T, bool kTensor>
+// The most that a back end may use.
+enum class Cores { plain, tensor, hopper };
+
+// One call of a fused kernel: set the operation's own fields of `job`, then `run`.
+template <class T, Cores kCores>
 class Call {
  public:
   Call(const Context& context, const Network<T>& net, Operation operation)
       : device_(context), net_(net) {
     job.operation = operation;
-    job.engine = !kTensor ? Engine::fma : context.tf32 ? Engine::tf32 : Engine::mma;
+    job.engine = kCores == Cores::plain ? Engine::fma : context.tf32 ? Engine::tf32 : Engine::mma;
     job.backward = operation == Operation::pull || (operation != Operation::push && net.parameters);
     job.parameters = net.parameters;
     job.shape = shape_of(net);
+    job.copies = 1;
   }
 
   // The launches share one workspace: each block goes on with the sums that it finds there.
   void run(const Batch<T>* batches, int count, T* loss = nullptr, T* gradient = nullptr) {
-    std::vector<std::pair<Job<T>, Grid>> launches;
+    if constexpr (kHopper) hopper::adopt(device_.card, job, batches, count);
+    std::vector<std::pair<Job<T>, Grid<T>>> launches;
     Index overflow = 0;
     for (int next = 0; next < count;) {
-      const int parts = take(batches, count, next);
-      const Grid grid = Planner<T>(device_.card, job, parts).plan();
+      const Grid<T> grid = plan(take(batches, count, next));
       if (grid.blocks) launches.emplace_back(job, grid);
       job.started = std::max(job.started, unsigned(grid.blocks));
       overflow = std::max(overflow, grid.blocks * grid.overflow);
     }
-    const int blocks = int(job.started);
+    const int blocks = int(job.started) * job.copies;
     const Index images = blocks ? Index{1 + job.backward} * job.shape.size : 0;
     const Index sums = blocks * job.sums_size();
     T* const workspace = device_.allocate<T>(images + sums + overflow);
     fill_images(workspace, images);
     for (auto& [next, grid] : launches) {
       next.packed = workspace, next.sums = workspace + images, next.overflow = next.sums + sums;
-      device_.launch(grid.resident ? fused<T, true> : fused<T, false>, next, grid.blocks,
-                     grid.warps, grid.resident ? next.arena.size * sizeof(T) : 0);
+      device_.launch(grid.kernel, next, grid.blocks, grid.warps, grid.shared_bytes);
     }
     if (!loss && !gradient) return;
     const Reduction<T> reduction{workspace + images, job.sums_size(), blocks, gradient, loss,
@@ -128,6 +130,15 @@ class Call {
   Job<T> job{};
 
  private:
+  static constexpr bool kHopper = kCores == Cores::hopper;
+
+  Grid<T> plan(int parts) {
+    if constexpr (kHopper) {
+      if (job.shape.hopper) return hopper::plan(device_.card, job, parts);
+    }
+    return Planner<T>(device_.card, job, parts).plan();
+  }
+
   // Makes parts of as many batches from `next` on as one launch holds.
   int take(const Batch<T>* batches, int count, int& next) {
     int parts = 0;
@@ -160,7 +171,7 @@ class Call {
   const Network<T>& net_;
 };
 
-template <class T, bool kTensor>
+template <class T, Cores kCores>
 void push(const Context& context, const Network<T>& net, const Seeds<T>& seeds, T* out) {
   if (net.depth == 1) {
     Features<T> job{net.layers[0], seeds.streams, seeds.coefficients, out,
@@ -168,32 +179,32 @@ void push(const Context& context, const Network<T>& net, const Seeds<T>& seeds, 
     copy_terms(seeds, job.terms);
     return Device(context).launch_over(features<T>, job, seeds.points * job.layer.outputs);
   }
-  Call<T, kTensor> call(context, net, Operation::push);
+  Call<T, kCores> call(context, net, Operation::push);
   call.job.out = out;
   const Batch<T> batch{seeds, nullptr, nullptr, 0};
   call.run(&batch, 1);
 }
 
-template <class T, bool kTensor>
+template <class T, Cores kCores>
 void pull(const Context& context, const Network<T>& net, const Seeds<T>& seeds, const T* cotangent,
           T* gradient, T* streams_gradient) {
-  Call<T, kTensor> call(context, net, Operation::pull);
+  Call<T, kCores> call(context, net, Operation::pull);
   call.job.cotangent = cotangent;
   call.job.streams_gradient = streams_gradient;
   const Batch<T> batch{seeds, nullptr, nullptr, 0};
   call.run(&batch, 1, nullptr, gradient);
 }
 
-template <class T, bool kTensor>
+template <class T, Cores kCores>
 void squares(const Context& context, const Network<T>& net, const Batch<T>* batches, int count,
              T* loss, T* gradient) {
-  Call<T, kTensor>(context, net, Operation::squares).run(batches, count, loss, gradient);
+  Call<T, kCores>(context, net, Operation::squares).run(batches, count, loss, gradient);
 }
 
-template <class T, bool kTensor>
+template <class T, Cores kCores>
 void jacobian(const Context& context, const Network<T>& net, const Batch<T>& batch, T* r,
               T* matrix) {
-  Call<T, kTensor> call(context, net, Operation::jacobian);
+  Call<T, kCores> call(context, net, Operation::jacobian);
   call.job.out = r;
   call.job.matrix = matrix;
   call.run(&batch, 1);
@@ -204,14 +215,21 @@ void gram(const Context&, const T*, Index, Index, T*) {
   throw std::invalid_argument("there is no CUDA kernel for gram: use torch's addmm");
 }
 
-template <class T, bool kTensor>
-constexpr Kernels<T> kKernels{push<T, kTensor>, pull<T, kTensor>, squares<T, kTensor>,
-                              jacobian<T, kTensor>, gram<T>};
+template <class T, Cores kCores>
+constexpr Kernels<T> kKernels{push<T, kCores>, pull<T, kCores>, squares<T, kCores>,
+                              jacobian<T, kCores>, gram<T>};
 
 }  // namespace
 }  // namespace fosls::cuda
 
 namespace fosls {
-extern const Backend cuda_mma_backend{cuda::kKernels<float, true>, cuda::kKernels<double, true>};
-extern const Backend cuda_fma_backend{cuda::kKernels<float, false>, cuda::kKernels<double, false>};
+using cuda::Cores, cuda::kKernels;
+extern const Backend cuda_fma_backend{kKernels<float, Cores::plain>,
+                                      kKernels<double, Cores::plain>};
+extern const Backend cuda_mma_backend{kKernels<float, Cores::tensor>,
+                                      kKernels<double, Cores::tensor>};
+#ifdef FOSLS_HOPPER
+extern const Backend cuda_wgmma_backend{kKernels<float, Cores::hopper>,
+                                        kKernels<double, Cores::tensor>};
+#endif
 }  // namespace fosls

@@ -36,7 +36,8 @@ struct Stage {
 // A network of at least two layers. The first and last are thin, and those between are wide.
 struct Shape {
   int depth;
-  int size;  // of the packed image
+  int size;     // of the packed image
+  bool hopper;  // whether the wide layers are packed for the kernel in hopper/
   Stage stages[kMostLayers];
 };
 
@@ -58,9 +59,10 @@ struct Part {
 
 // A block's working memory, in numbers. A tile has a row for each stream of each point.
 //
-// It begins with `buffers` arrays [rows][stride]: the first and last carry h forward and gradients
-// back, and the others hold pre-activations z. Layers after `first_kept` have one each. Those up
-// to it share one: the first layer's z is computed again, and the others' wait in global memory.
+// For the general kernel it begins with `buffers` arrays [rows][stride]: the first and last carry h
+// forward and gradients back, and the others hold pre-activations z. Layers after `first_kept` have
+// one each. Those up to it share one: the first layer's z is computed again, and the others' wait
+// in global memory.
 struct Arena {
   int rows, stride, thin_stride;  // odd numbers of vectors, so that no access has a bank conflict
   int buffers, first_kept;
@@ -80,7 +82,8 @@ struct Job {
   bool backward;
   Arena arena;
   const T* packed;  // the image, then one with the wide layers transposed
-  T* sums;          // [blocks][sums_size]
+  int copies;       // of a narrow network that run side by side in a block
+  T* sums;          // [blocks][copies][sums_size]
   T* overflow;      // for each block, its stash; or its arena, if shared memory cannot hold that
 
   T* out;  // the output jet, or the residuals of a Jacobian
@@ -94,6 +97,13 @@ struct Job {
   Part<T> parts[kMostParts];
   Term terms[kMostProducts];
   Shape shape;
+
+  FOSLS_DEVICE const Part<T>& part_of(unsigned tile) const {
+    int i = 0;
+#pragma unroll
+    for (int later = 1; later < kMostParts; ++later) i += tile >= parts[later].first_tile;
+    return parts[i];
+  }
 
   FOSLS_INLINE Index sums_size() const {
     if (operation == Operation::push || operation == Operation::jacobian) return 0;

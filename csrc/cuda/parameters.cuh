@@ -12,9 +12,11 @@ struct Entry {
   int layer, m, k;
 };
 
-// The inverse of the layouts in linear.cuh.
+enum class Image { weights, transposed, gradient };
+
+// The inverse of the layouts in linear.cuh and hopper/wide.cuh.
 template <class T>
-FOSLS_DEVICE Entry locate(const Shape& shape, int at, bool transposed) {
+FOSLS_DEVICE Entry locate(const Shape& shape, int at, Image image) {
   int l = 0;
   while (l + 1 < shape.depth && at >= shape.stages[l + 1].packed_at) ++l;
   const Stage& stage = shape.stages[l];
@@ -23,11 +25,22 @@ FOSLS_DEVICE Entry locate(const Shape& shape, int at, bool transposed) {
   const int outputs = padded(stage.outputs), inputs = padded(stage.inputs);
   if (l == 0) return {l, at % outputs, at / outputs};
   if (l == shape.depth - 1) return {l, at / inputs, at % inputs};
-  constexpr int n = kVector<T>;
-  const int block = at / 1024, e = at / 512 % 2, i = at / 128 % 4, lane = at / n % 32;
-  const int j = at % 128 / (32 * n) * n + at % n, across = (transposed ? outputs : inputs) / 32;
-  const int row = block / across * 32 + place<T>(lane / 4, i);
-  const int column = block % across * 32 + place<T>(lane % 4 * 2 + e, j);
+  const bool transposed = shape.hopper ? image != Image::weights : image == Image::transposed;
+  const int across = (transposed ? outputs : inputs) / 32;
+  int row, column;
+  if (shape.hopper) {
+    const int block = at / 512, j = at / 128 % 4, g = at / 16 % 8, t = at / 4 % 4;
+    const int low = at % 2, high = at / 2 % 2;
+    const bool sums = image == Image::gradient;
+    row = block / across * 16 + 2 * g + (sums ? high : low);
+    column =
+        block % across * 32 + (sums ? j / 2 * 16 + 4 * t + 2 * low + j % 2 : 8 * j + 4 * high + t);
+  } else {
+    constexpr int n = kVector<T>;
+    const int block = at / 1024, e = at / 512 % 2, i = at / 128 % 4, lane = at / n % 32;
+    row = block / across * 32 + place<T>(lane / 4, i);
+    column = block % across * 32 + place<T>(lane % 4 * 2 + e, at % 128 / (32 * n) * n + at % n);
+  }
   return transposed ? Entry{l, column, row} : Entry{l, row, column};
 }
 
@@ -45,8 +58,8 @@ template <class T>
 __global__ void pack(const __grid_constant__ Packing<T> job) {
   for (int at = blockIdx.x * blockDim.x + threadIdx.x; at < job.size;
        at += gridDim.x * blockDim.x) {
-    const bool transposed = at >= job.shape.size;
-    const auto [l, m, k] = locate<T>(job.shape, transposed ? at - job.shape.size : at, transposed);
+    const Image image = at < job.shape.size ? Image::weights : Image::transposed;
+    const auto [l, m, k] = locate<T>(job.shape, at % job.shape.size, image);
     const Stage& stage = job.shape.stages[l];
     T value = 0;
     if (m < stage.outputs && k < stage.inputs) {
@@ -76,7 +89,7 @@ __global__ void __launch_bounds__(1024) reduce(const __grid_constant__ Reduction
   const int at = 32 * blockIdx.x + lane;
   T* to = at == 0 ? job.loss : nullptr;
   if (at >= kGradientAt) {
-    const auto [l, m, k] = locate<T>(job.shape, at - kGradientAt, false);
+    const auto [l, m, k] = locate<T>(job.shape, at - kGradientAt, Image::gradient);
     const Stage& stage = job.shape.stages[l];
     const int begin = k < 0 ? stage.bias_at : stage.weight_at;
     if (begin >= 0 && m < stage.outputs && k < stage.inputs) {

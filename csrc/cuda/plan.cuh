@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "job.cuh"
+#include "tile.cuh"
 
 namespace fosls::cuda {
 
@@ -18,9 +18,11 @@ struct Card {
 // need, if that is more). Networks of over eight million parameters thus leave some idle.
 constexpr Index kWorkspaceBytes = Index{32} << 20;
 
+template <class T>
 struct Grid {
+  void (*kernel)(Job<T>);
   int blocks, warps;
-  bool resident;
+  Index shared_bytes;
   Index overflow;  // numbers for each block
 };
 
@@ -52,16 +54,59 @@ Shape shape_of(const Network<T>& net) {
   return shape;
 }
 
-// Sets a job's arena and tiles, given its shape and its first `parts` parts.
+// Of the hidden layers, padded.
+inline int widest(const Shape& shape) {
+  int width = 32;
+  for (int l = 0; l + 1 < shape.depth; ++l) width = std::max(width, shape.stages[l].outputs);
+  return padded(width);
+}
+
+// Cuts the first `parts` parts into tiles of each(streams) points. The other parts begin where the
+// tiles end.
+template <class T, class Each>
+unsigned cut_tiles(Job<T>& job, int parts, Each&& each) {
+  Index tiles = 0;
+  for (int i = 0; i < kMostParts; ++i) {
+    Part<T>& part = job.parts[i];
+    part.first_tile = unsigned(tiles);
+    if (i < parts) tiles += divide_up(part.points, part.each = each(part.count));
+  }
+  require(tiles < Index{1} << 31, "2^31 tiles of points");
+  return job.tiles = unsigned(tiles);
+}
+
+// An arena whose arrays for ends.cuh begin at `at`.
+template <class T>
+Arena lay_out_ends(const Job<T>& job, int parts, int rows, int warps, Index at) {
+  Index coefficients = 0, residuals = 0;
+  for (int i = 0; i < parts; ++i) {
+    const Part<T>& part = job.parts[i];
+    coefficients = std::max(coefficients, Index{rows / part.count} * part.terms);
+    residuals = std::max(residuals, Index{rows / part.count} * part.residuals);
+  }
+  const Stage &first = job.shape.stages[0], &last = job.shape.stages[job.shape.depth - 1];
+  Arena arena{};
+  arena.rows = rows;
+  arena.thin_stride = rows + kVector<T>;
+  arena.seeds_at = at;
+  arena.out_at = arena.seeds_at + Index{first.inputs} * arena.thin_stride;
+  arena.coefficients_at = arena.out_at + Index{last.outputs} * arena.thin_stride;
+  arena.residuals_at = arena.coefficients_at + coefficients;
+  arena.losses_at = arena.residuals_at + residuals;
+  arena.size = 32 * (divide_up(arena.losses_at, 32) + warps);
+  return arena;
+}
+
+// Plans the general kernel: sets a job's arena and tiles, given its first `parts` parts.
 template <class T>
 class Planner {
  public:
-  Planner(const Card& card, Job<T>& job, int parts) : card_(card), job_(job), parts_(parts) {
-    for (int l = 0; l < hidden(); ++l) width_ = std::max(width_, padded(stage(l).outputs));
+  Planner(const Card& card, Job<T>& job, int parts)
+      : card_(card), job_(job), parts_(parts), width_(widest(job.shape)) {
     for (int i = 0; i < parts; ++i) streams_ = std::max(streams_, job.parts[i].count);
   }
 
-  Grid plan() {
+  Grid<T> plan() {
     // Square tiles give the three products of a layer equally many blocks of 32 × 32, a warp each.
     // A tile holds at least four points, or too many of its rows would be padding.
     const int fewest = padded(streams_), square = width_ > 64 ? 128 : width_;
@@ -71,16 +116,17 @@ class Planner {
     int rows = wanted;
     while (rows >= fewest && !occupancy(rows, 1)) rows -= 32;
 
-    Grid grid{};
-    grid.resident = resident_ = rows >= fewest;
-    if (!grid.resident) rows = wanted;
-    const int kept = grid.resident ? count_kept(rows) : most_kept();
+    resident_ = rows >= fewest;
+    if (!resident_) rows = wanted;
+    const int kept = resident_ ? count_kept(rows) : most_kept();
     job_.arena = arena(rows, kept);
-    job_.tiles = unsigned(count_tiles(rows));
-    grid.warps = warps(rows);
-    grid.overflow = !grid.resident ? job_.arena.size : job_.backward ? job_.arena.stash_size() : 0;
-    const Index each =
-        grid.resident ? occupancy(rows, kept) : most_warps<T>(resident_) / grid.warps;
+    count_tiles(rows);
+    Grid<T> grid{resident_ ? fused<T, true> : fused<T, false>, 0, warps(rows), 0, job_.arena.size};
+    if (resident_) {
+      grid.shared_bytes = job_.arena.size * sizeof(T);
+      grid.overflow = job_.backward ? job_.arena.stash_size() : 0;
+    }
+    const Index each = resident_ ? occupancy(rows, kept) : most_warps<T>(resident_) / grid.warps;
     const Index bytes = std::max<Index>((job_.sums_size() + grid.overflow) * sizeof(T), 1);
     const Index afforded = std::max<Index>(card_.multiprocessors * kWorkspaceBytes / bytes, 1);
     grid.blocks = int(std::min({Index{job_.tiles}, card_.multiprocessors * each, afforded}));
@@ -88,20 +134,11 @@ class Planner {
   }
 
  private:
-  const Stage& stage(int l) const { return job_.shape.stages[l]; }
   int hidden() const { return job_.shape.depth - 1; }
   int most_kept() const { return job_.backward ? std::max(hidden() - 1, 1) : 1; }
 
-  // Also sets each part's tiles. Unused parts begin where the tiles end.
   Index count_tiles(int rows) {
-    Index tiles = 0;
-    for (int i = 0; i < kMostParts; ++i) {
-      Part<T>& part = job_.parts[i];
-      part.first_tile = unsigned(tiles);
-      if (i < parts_) tiles += divide_up(part.points, part.each = rows / part.count);
-    }
-    require(tiles < Index{1} << 31, "2^31 tiles of points");
-    return tiles;
+    return cut_tiles(job_, parts_, [&](int streams) { return rows / streams; });
   }
 
   // The fewest that take a product's blocks of 32 × 32 in as few rounds as the most would. Past
@@ -116,24 +153,9 @@ class Planner {
 
   // With `kept` buffers for pre-activations.
   Arena arena(int rows, int kept) const {
-    Index coefficients = 0, residuals = 0;
-    for (int i = 0; i < parts_; ++i) {
-      const Part<T>& part = job_.parts[i];
-      coefficients = std::max(coefficients, Index{rows / part.count} * part.terms);
-      residuals = std::max(residuals, Index{rows / part.count} * part.residuals);
-    }
-    Arena arena{};
-    arena.rows = rows;
-    arena.stride = width_ + kVector<T>;
-    arena.thin_stride = rows + kVector<T>;
-    arena.buffers = kept + 1 + job_.backward;
-    arena.first_kept = hidden() - kept;
-    arena.seeds_at = Index{arena.buffers} * arena.buffer_size();
-    arena.out_at = arena.seeds_at + Index{stage(0).inputs} * arena.thin_stride;
-    arena.coefficients_at = arena.out_at + Index{stage(hidden()).outputs} * arena.thin_stride;
-    arena.residuals_at = arena.coefficients_at + coefficients;
-    arena.losses_at = arena.residuals_at + residuals;
-    arena.size = 32 * (divide_up(arena.losses_at, 32) + warps(rows));
+    const int stride = width_ + kVector<T>, buffers = kept + 1 + job_.backward;
+    Arena arena = lay_out_ends(job_, parts_, rows, warps(rows), Index{buffers} * rows * stride);
+    arena.stride = stride, arena.buffers = buffers, arena.first_kept = hidden() - kept;
     return arena;
   }
 
@@ -157,7 +179,7 @@ class Planner {
 
   const Card& card_;
   Job<T>& job_;
-  int parts_, width_ = 32, streams_ = 1;
+  int parts_, width_, streams_ = 1;
   bool resident_ = true;
 };
 

@@ -19,15 +19,20 @@ struct Math {
   static FOSLS_INLINE void sincos(double z, double& s, double& c) { ::sincos(z, &s, &c); }
 };
 
-template <Activation A, class T>
-FOSLS_DEVICE Derivatives<Quad<T>> sigma(Quad<T> z) {
+template <class T, class Function>
+FOSLS_DEVICE Derivatives<Quad<T>> elementwise(Quad<T> z, Function&& function) {
   Derivatives<Quad<T>> all;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const Derivatives<T> one = derivatives<A, Math<T>>(z[i]);
+    const Derivatives<T> one = function(z[i]);
     all.d0[i] = one.d0, all.d1[i] = one.d1, all.d2[i] = one.d2, all.d3[i] = one.d3;
   }
   return all;
+}
+
+template <Activation A, class T>
+FOSLS_DEVICE Derivatives<Quad<T>> sigma(Quad<T> z) {
+  return elementwise(z, [](T one) { return derivatives<A, Math<T>>(one); });
 }
 
 // How a tile's second-order streams arise from its streams 1 to `first`.

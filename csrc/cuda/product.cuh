@@ -46,17 +46,21 @@ FOSLS_DEVICE Operand<T> map(const Operand<T>& x, Function&& function) {
   return y;
 }
 
+FOSLS_DEVICE float round_to_tf32(float x) {
+  return __uint_as_float((__float_as_uint(x) + 0x1000u) & 0xffffe000u);
+}
+
+// The MMA truncates. This adds half a TF32 ulp on average, in one instruction that keeps a NaN.
+FOSLS_DEVICE float nudge_to_tf32(float x) { return x * (1 + 0.6931f / 2048); }
+
 // x = high + low, where TF32 holds `high` exactly and `low` to within an ulp of x. The carry can
 // turn a NaN into a zero `high`, but then `low` is NaN.
 struct Split {
   Operand<float> high, low;
 
   FOSLS_DEVICE explicit Split(const Operand<float>& x) {
-    const auto round = [](float v) {
-      return __uint_as_float((__float_as_uint(v) + 0x1000u) & 0xffffe000u);
-    };
-    high = map(x, round);
-    low = map(x, [&](float v) { return v - round(v); });
+    high = map(x, round_to_tf32);
+    low = map(x, [](float v) { return v - round_to_tf32(v); });
   }
 };
 
@@ -131,10 +135,7 @@ FOSLS_DEVICE Block<T> product([[maybe_unused]] Engine engine, int steps, A&& a, 
       return tensor_product<T>(steps, a, b, [](auto&&... all) { add_split_product(all...); });
     } else if (engine == Engine::tf32) {
       return tensor_product<T>(steps, a, b, [&](auto& sum, const auto& left, const auto& right) {
-        // The MMA truncates. This adds half a TF32 ulp on average, and unlike cvt takes one
-        // instruction, not three.
-        const auto round = [](T v) { return v * (1 + 0.6931f / 2048); };
-        add(sum, map(left, round), map(right, round));
+        add(sum, map(left, nudge_to_tf32), map(right, nudge_to_tf32));
       });
     }
   }

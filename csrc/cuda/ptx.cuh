@@ -14,7 +14,7 @@ constexpr bool kTensorCores = false;
 #endif
 
 __device__ __forceinline__ void* shared_memory() {
-  extern __shared__ __align__(16) unsigned char bytes[];
+  extern __shared__ __align__(1024) unsigned char bytes[];
   return bytes;
 }
 

@@ -22,11 +22,12 @@ MOST_LAYERS, MOST_STREAMS, MOST_PRODUCTS = 100, 256, 256
 # On the others, GeForce cards among them, three TF32 products would be slower than one by FMAs.
 _FAST_TENSOR_CORES = {(8, 0), (9, 0), (10, 0), (10, 3)}
 
-# Between them these networks use every activation, and all three places for pre-activations:
-# shared memory, the stash and, for the wide one, global memory. ReLU comes first, where rounding to
-# TF32 cannot move a point across its kink.
+# Between them these networks use every activation, and every way to hold a tile: in the registers
+# of one or two copies of the network, in shared memory with a stash, and in global memory. ReLU
+# comes first, where rounding to TF32 cannot move a point across its kink.
 _TRIALS = (
-    ([3, 40, 33, 17, 36, 9, 20, 8, 2], "relu tanh sin sigmoid silu gelu softplus"),
+    ([3, 80, 33, 17, 36, 9, 20, 8, 2], "relu tanh sin sigmoid silu gelu softplus"),
+    ([3, 20, 9, 2], "tanh tanh"),
     ([3, 9, 900, 2], "sin tanh"),
 )
 
@@ -34,10 +35,11 @@ _TRIALS = (
 class Variant(NamedTuple):
     device: torch.device
     dtype: torch.dtype
-    engine: str  # "fma", "mma" (tensor cores at full accuracy) or "tf32"
+    engine: str  # "fma", "mma" (tensor cores) or "wgmma" (those of compute capability 9.0)
+    tf32: bool = False  # one TF32 term to a product, not three
 
     def __str__(self) -> str:
-        return f"{self.engine} for {self.dtype} on {self.device}"
+        return f"{self.engine}{' in TF32' * self.tf32} for {self.dtype} on {self.device}"
 
 
 def excess(layers: Layers, jets: Sequence[Seeds]) -> str | None:
@@ -56,6 +58,7 @@ class Cards:
     def __init__(self, native: Any) -> None:
         self.native = native
         self.built = native is not None and "cuda_fma" in native.backends()
+        self.hopper = self.built and "cuda_wgmma" in native.backends()
         self.forced = os.environ.get("FOSLS_FAST_CUDA_ENGINE", "")
         self.verdicts: dict[Variant, str | None] = {}
         self._capabilities: dict[torch.device, tuple[int, int]] = {}
@@ -84,10 +87,12 @@ class Cards:
         capability = self._capabilities[device]
         if self.forced == "fma" or capability < (8, 0):
             return Variant(device, dtype, "fma")
-        if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            return Variant(device, dtype, "tf32")
-        tensor_cores = self.forced == "mma" or capability in _FAST_TENSOR_CORES
-        return Variant(device, dtype, "mma" if tensor_cores else "fma")
+        single = dtype == torch.float32
+        tf32 = single and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        if single and self.hopper and capability == (9, 0) and not self.forced:
+            return Variant(device, dtype, "wgmma", tf32)
+        tensor_cores = tf32 or self.forced == "mma" or capability in _FAST_TENSOR_CORES
+        return Variant(device, dtype, "mma" if tensor_cores else "fma", tf32)
 
     def _verdict(self, variant: Variant) -> str | None:
         if variant not in self.verdicts:
@@ -106,14 +111,13 @@ def _target(variant: Variant) -> tuple[Any, ...]:
     # torch's allocator orders the workspace's reuse by stream, and keeps it for a captured graph.
     allocate = partial(torch.empty, dtype=torch.uint8, device=variant.device)
     stream = torch._C._cuda_getCurrentRawStream(variant.device.index)
-    name = "cuda_fma" if variant.engine == "fma" else "cuda_mma"
-    return name, allocate, 1, stream, variant.engine == "tf32"
+    return f"cuda_{variant.engine}", allocate, 1, stream, variant.tf32
 
 
 @torch.no_grad()
 def _check(native: Any, variant: Variant) -> str | None:
     """How `variant` fails on small problems, against the twin in float64 on the CPU."""
-    tolerance = 0.02 if variant.engine == "tf32" else 256 * torch.finfo(variant.dtype).eps
+    tolerance = 0.02 if variant.tf32 else 256 * torch.finfo(variant.dtype).eps
     try:
         for widths, activations in _TRIALS:
             for name, got, wanted in _results(native, variant, *_draw(widths, activations.split())):
@@ -143,7 +147,7 @@ def _results(
     native: Any, variant: Variant, layers: Layers, batch: Batch
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """The name of each result, the kernels' value and the twin's."""
-    device, dtype, _ = variant
+    device, dtype = variant.device, variant.dtype
     target, wanted, plan = _target(variant), [True] * len(layers.tensors), batch.seeds.plan
     tensors = [tensor.to(device, dtype) for tensor in layers.tensors]
     moved = batch.to(dtype, device)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -92,7 +93,7 @@ class Objective:
         self._nonlinear = [block for block in blocks if not block.term.linear]
         self._exact: list[Batch] | None = None
         self._place: Place | None = None
-        self._separate: list[Batch] = []
+        self._separate: list[tuple[Term, Batch]] = []
         self._merged: list[Batch] = []
         # Bad data should be refused now, not at the first step. Many points wait for the
         # network's dtype, so that they are held once.
@@ -121,17 +122,15 @@ class Objective:
         self._move((layers.dtype, layers.device))
         zero = layers.weights[0].new_zeros(())
         parts = {name: zero for term in self.terms for name in term.names}
-        batches = self._separate + self._tangent(layers)
-        for block, batch in zip(self._linear + self._nonlinear, batches, strict=True):
-            names = block.term.names
+        tangent = zip([block.term for block in self._nonlinear], self._tangent(layers), strict=True)
+        for term, batch in [*self._separate, *tangent]:
+            names = term.names
             for name in dict.fromkeys(names):
                 rows = [r for r, other in enumerate(names) if other == name]
                 some = batch
                 if len(rows) < len(names):
                     some = Batch(batch.seeds, batch.a[:, rows], batch.b[:, rows])
-                parts[name] = (
-                    parts[name] + squares(layers, [some], self.backend) / block.term.weight
-                )
+                parts[name] = parts[name] + squares(layers, [some], self.backend) / term.weight
         return {name: self.ranks.total(part, layers.parameters) for name, part in parts.items()}
 
     def _tangent(self, layers: Layers) -> list[Batch]:
@@ -144,5 +143,10 @@ class Objective:
             return
         self._place, self._separate, self._merged = None, [], []
         exact = self._exact or (block.batch(None, self.backend) for block in self._linear)
-        self._separate = [batch.to(*place) for batch in exact]
-        self._place, self._merged = place, merge(self._separate, BLOCK)
+        dtype, device = place
+        for term, pairs in groupby(zip(self._linear, exact, strict=True), lambda p: p[0].term):
+            batches = [batch.to(dtype) for _, batch in pairs]
+            if device.type != "cpu":  # a GPU would spend longer waiting for Python than on a block
+                batches = merge(batches, len(term.points))
+            self._separate += [(term, batch.to(dtype, device)) for batch in batches]
+        self._place, self._merged = place, merge([batch for _, batch in self._separate], BLOCK)

@@ -55,13 +55,18 @@ def emulated_extension(tmp_path_factory):
     """The extension with only its CUDA back ends, which take CPU tensors."""
     includes = pytest.importorskip("pybind11").get_include(), sysconfig.get_path("include")
     folder = tmp_path_factory.mktemp("emulated")
-    source = ROOT / "csrc" / "cuda" / "backend.cu"
+    sources = [ROOT / "csrc" / "cuda" / name for name in ("backend.cu", "hopper/kernel.cu")]
     library = compile_on_host(
         folder / "_native.so",
-        *["-shared", "-DFOSLS_CUDA=kCpu", *[f"-isystem{path}" for path in includes]],
+        *[
+            "-shared",
+            "-DFOSLS_CUDA=kCpu",
+            "-DFOSLS_HOPPER",
+            *[f"-isystem{path}" for path in includes],
+        ],
         *[f"-D{name}_backend=cuda_fma_backend" for name in ("baseline", "avx2", "avx512")],
         ROOT / "csrc" / "bindings.cpp",
-        compile_on_host(folder / "cuda.o", "-c", *ON_SHIM, "-xc++", source),
+        *[compile_on_host(folder / f"{s.stem}.o", "-c", *ON_SHIM, "-xc++", s) for s in sources],
         "-ldl",
     )
     spec = importlib.util.spec_from_file_location("emulated._native", library)

@@ -21,7 +21,8 @@ from ..kernels.truth import (
 )
 
 F32, F64 = torch.float32, torch.float64
-VARIANTS = [("mma", F32), ("fma", F64), ("fma", F32), ("mma", F64)]
+WGMMA = ""  # the engine is not forced
+VARIANTS = [("mma", F32), ("fma", F64), ("fma", F32), ("mma", F64), (WGMMA, F32)]
 # Width, precision and the points of a tile, at four streams.
 TILES = [(32, F32, 8), (32, F64, 8), (64, F32, 16), (128, F32, 32), (128, F64, 16)]
 
@@ -43,6 +44,7 @@ def launch_of(gpu, widths, points, dtype, **structure):
 
 @pytest.mark.parametrize(("width", "dtype", "tile"), TILES, ids=str)
 def test_tile_sizes(trusted, width, dtype, tile):
+    trusted.cards.forced = "mma"
     tiles = 120 if width == 128 else 200
     for extra in (0, 1):
         launch = launch_of(trusted, [2, width, width, 3], tiles * tile + extra, dtype)
@@ -57,11 +59,34 @@ def test_points_around_a_tile(trusted, engine, width, dtype, tile):
         check(shaped_case([2, width, 31, 3], points, rows=1), dtype, "fused")
 
 
+@pytest.mark.parametrize(("width", "tile"), [(32, 48), (64, 24), (96, 24), (128, 24)])
+def test_points_around_a_tile_of_wgmma(trusted, width, tile):
+    for points in (0, 1, tile - 1, tile, tile + 1):
+        check(shaped_case([2, width, 31, 3], points, rows=1), F32, "fused")
+    for extra in (0, 1):
+        assert launch_of(trusted, [2, width, 31, 3], 99 * tile + extra, F32).blocks == 99 + extra
+
+
+@pytest.mark.parametrize("activation", ["tanh", "silu"])
+@pytest.mark.parametrize(
+    ("first", "second"), [(0, 0), (1, 0), (1, 1), (2, 1), (1, 2), (4, 0), (2, 2), (4, 1), (2, 3)]
+)
+def test_each_number_of_streams_in_registers(trusted, activation, first, second):
+    trusted.card.multiprocessors = 1
+    width = 20 if (first + second) % 2 else 40
+    case = shaped_case([3, width, 17, 10], 70, activation, first=first, second=second, terms=3)
+    case, exact = case.to(F32), case.to(F64)
+    loss = squares(case.layers, [case.batch], "fused")
+    exact_loss = nested_rows(exact.net, exact.batch).square().sum()
+    assert_agree(loss, exact_loss)
+    assert_agree(gradient(loss, trained(case.net)), gradient(exact_loss, trained(exact.net)))
+
+
 @pytest.mark.parametrize(
     "seed", [*range(7), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(7, 200)]]
 )
 def test_random_shapes(trusted, seed):
-    trusted.cards.forced, dtype = VARIANTS[seed % 4]
+    trusted.cards.forced, dtype = VARIANTS[seed % len(VARIANTS)]
     trusted.card.block_memory = [227, 64, 99][seed % 3] * 1024
     case = random_case(seed)
     case.batch = case.batch[:33]
@@ -114,9 +139,9 @@ def test_features(trusted, activation):
         assert_agree(out, nested_push(exact.net, exact.batch.seeds))
 
 
-def long_sum_error():
-    """In epsilons, of sums of 512 positive terms, whose errors a truncating adder would pile up."""
-    net = MLP([1, 512, 32, 1], "relu")
+def long_sum_error(terms):
+    """In epsilons, of sums of positive terms, whose errors a truncating adder would pile up."""
+    net = MLP([1, terms, 32, 1], "relu")
     for parameter in net.parameters():
         parameter.data.uniform_(0.5, 1)
     x = torch.rand(32, 1)
@@ -124,15 +149,18 @@ def long_sum_error():
     return (out / net.double()(x.double()) - 1).abs().max() / torch.finfo(F32).eps
 
 
-def test_tensor_cores_keep_float32_accuracy_unless_tf32_is_allowed(trusted, allow_tf32):
-    assert long_sum_error() < 4
+@pytest.mark.parametrize("terms", [128, 512])  # the second is too wide for wgmma
+def test_tensor_cores_keep_float32_accuracy_unless_tf32_is_allowed(trusted, allow_tf32, terms):
+    assert long_sum_error(terms) < 4
     allow_tf32()
-    assert 16 < long_sum_error() < 2**-11 / torch.finfo(F32).eps
+    assert 16 < long_sum_error(terms) < 2**-11 / torch.finfo(F32).eps
 
 
 @pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF])  # the second is the one GPUs produce
 @pytest.mark.parametrize("tf32", [False, True])
-def test_nan_reaches_only_its_own_point(trusted, allow_tf32, bits, tf32):
+@pytest.mark.parametrize("engine", ["mma", WGMMA])
+def test_nan_reaches_only_its_own_point(trusted, allow_tf32, bits, tf32, engine):
+    trusted.cards.forced = engine
     if tf32:
         allow_tf32()
     trusted.card.multiprocessors = 1
@@ -164,13 +192,17 @@ def test_workspace_does_not_grow_with_the_points(trusted, monkeypatch):
     [
         "fma 32 227 0 3 2 20 3",
         "mma 32 227 22 3 2 40 33 17 9 8 3",  # several warps; pre-activations in the stash
-        "tf32 32 227 1 4 3 9 20 2",
+        "mma-tf32 32 227 1 4 3 9 20 2",
         "mma 64 227 11 3 2 20 32 7 3",
         "fma 32 227 43 3 2 100 33 1",
         "fma 32 48 100 3 2 9 9 9 9 2",  # several tiles for each block
         "fma 64 227 400 3 1 4 1",  # enough blocks for several warps to add up their sums
         "fma 64 32 70 5 2 65 7 3",  # too wide for shared memory
         "fma 64 227 7 3 2 3",
+        "wgmma 32 227 300 3 2 9 20 9 2",  # two copies; several tiles for each block
+        "wgmma 32 227 35 5 3 100 33 70 9",
+        "wgmma-tf32 32 227 25 4 2 40 9 1",
+        "wgmma 32 227 9 6 16 5 16",
     ],
 )
 def test_clean_under_sanitizers(sanitized, arguments):

@@ -22,23 +22,29 @@ def value(net, backend="auto"):
         ((7, 5), True, "fma", "fma"),
         ((8, 0), False, "mma", "mma"),
         ((8, 9), False, "fma", "fma"),
-        ((8, 9), True, "tf32", "fma"),
-        ((9, 0), False, "mma", "mma"),
-        ((9, 0), True, "tf32", "mma"),
+        ((8, 9), True, "mma in TF32", "fma"),
+        ((9, 0), False, "wgmma", "mma"),
+        ((9, 0), True, "wgmma in TF32", "mma"),
+        ((10, 0), False, "mma", "mma"),
     ],
 )
 def test_engine_follows_the_card_and_torch(gpu, allow_tf32, capability, tf32, float32, float64):
     gpu.capability = capability
     if tf32:
         allow_tf32()
-    assert [gpu.cards.variant(CPU, dtype).engine for dtype in (F32, F64)] == [float32, float64]
+    for dtype, engine in ((F32, float32), (F64, float64)):
+        assert str(gpu.cards.variant(CPU, dtype)) == f"{engine} for {dtype} on cpu"
 
 
-@pytest.mark.parametrize(("dtype", "engine"), [(F32, "mma"), (F32, "tf32"), (F64, "fma")], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "engine"),
+    [(F32, "wgmma"), (F32, "wgmma in TF32"), (F32, "mma in TF32"), (F64, "fma")],
+    ids=str,
+)
 def test_trial_passes_once_whatever_the_callers_modes(gpu, allow_tf32, dtype, engine):
-    if engine == "tf32":
+    if "TF32" in engine:
         allow_tf32()
-    gpu.cards.forced = "fma" if engine == "fma" else ""
+    gpu.cards.forced = "" if "wgmma" in engine else engine[:3]
     net = MLP([2, 5, 1]).to(dtype)
     state = torch.get_rng_state()
     with torch.inference_mode(), torch.autocast("cpu"):
@@ -55,7 +61,7 @@ def test_a_card_that_computes_wrongly_is_refused(gpu, monkeypatch):
     target = cuda._target
     monkeypatch.setattr(cuda, "_target", lambda variant: (*target(variant)[:4], True))
     net = MLP([2, 5, 1])
-    with pytest.warns(UserWarning, match="trial of mma for torch.float32 .* was off by"):
+    with pytest.warns(UserWarning, match="trial of wgmma for torch.float32 .* was off by"):
         assert_agree(value(net), net(torch.ones(3, 2)).double())
     with pytest.raises(RuntimeError, match="was off by"):
         value(net, "fused")
@@ -135,5 +141,5 @@ def test_cuda_tensors_reach_the_cards(monkeypatch):
 
 
 def test_an_unknown_engine_is_refused(gpu):
-    gpu.cards.forced = "wgmma"
+    gpu.cards.forced = "tensor"
     assert "FOSLS_FAST_CUDA_ENGINE" in gpu.cards.obstacle(CPU, F32)

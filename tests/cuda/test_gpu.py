@@ -40,13 +40,12 @@ def step(loss, net):
     return torch.cat([value.detach()[None], gradient(value, trained(net))])
 
 
-@pytest.mark.parametrize(
-    ("dtype", "engine"),
-    [(F32, "mma"), (F32, "tf32"), (F32, "fma"), (F64, "mma"), (F64, "fma")],
-    ids=str,
-)
-def test_trial(dtype, engine):
-    assert cuda._check(backend.native, cuda.Variant(DEVICE, dtype, engine)) is None
+@pytest.mark.parametrize("engine", ["wgmma", "mma", "fma"])
+@pytest.mark.parametrize(("dtype", "tf32"), [(F32, False), (F32, True), (F64, False)], ids=str)
+def test_trial(engine, dtype, tf32):
+    if engine == "wgmma" and backend.cards.variant(DEVICE, dtype).engine != engine:
+        pytest.skip("wgmma is for float32 on compute capability 9.0")
+    assert cuda._check(backend.native, cuda.Variant(DEVICE, dtype, engine, tf32)) is None
 
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)

@@ -27,13 +27,17 @@ def build(monkeypatch):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("architecture", ["7.5", "8.0", "9.0"])
-def test_no_warnings_and_no_spills(build, architecture, tmp_path):
+@pytest.mark.parametrize(
+    ("architecture", "target"),
+    [("7.5", "cuda.o"), ("8.0", "cuda.o"), ("9.0", "cuda.o"), ("9.0", "hopper.o")],
+)
+def test_no_warnings_and_no_spills(build, architecture, target, tmp_path):
     setup = build(FOSLS_FAST_CUDA="1", TORCH_CUDA_ARCH_LIST=architecture)
-    command = setup["compile_commands"](setup["COMPILER"])["cuda.o"]
+    command = setup["compile_commands"](setup["COMPILER"])[target]
     output = ["-Xptxas=-v", "-c", "-o", tmp_path / "cuda.o"]
     report = subprocess.run([*command, *output], capture_output=True, text=True)
     assert report.returncode == 0 and "warning" not in report.stderr, report.stderr
+    assert "Performance Loss" not in report.stderr  # as when ptxas serialises wgmma
     assert len(re.findall(r"entry function '\w*fused", report.stderr)) == 4
     assert set(re.findall(r"(\d+) bytes spill", report.stderr)) == {"0"}, report.stderr
 

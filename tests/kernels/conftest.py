@@ -14,7 +14,7 @@ def engine(request, monkeypatch):
     """
     if request.param in CARDS:
         device, forced = request.param.split("-")
-        monkeypatch.setattr(backend.cards, "forced", forced)
+        monkeypatch.setattr(backend.cards, "forced", forced.removeprefix("default"))
         with torch.device(device):
             yield "fused"
     elif request.param == "reference":

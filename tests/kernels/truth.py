@@ -10,7 +10,9 @@ from fosls_fast._kernels import MLP, Batch, Layers, Seeds
 from fosls_fast._kernels.network import ACTIVATIONS
 
 CARDS = [
-    f"cuda:{i}-{engine}" for i in range(torch.cuda.device_count()) for engine in ("mma", "fma")
+    f"cuda:{i}-{engine}"
+    for i in range(torch.cuda.device_count())
+    for engine in ("default", "mma", "fma")
 ]
 
 

@@ -1,7 +1,7 @@
 // Runs every operation once on the shim, for the sanitizers, which Python is too large to run
 // under. Arrays have exactly their size, and outputs start as NaN: any left so is an error.
 //
-//   driver fma|mma|tf32 32|64 SHARED_KB POINTS STREAMS WIDTHS...
+//   driver fma|mma|wgmma[-tf32] 32|64 SHARED_KB POINTS STREAMS WIDTHS...
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -11,6 +11,7 @@
 #include <string>
 
 #include "backend.cu"
+#include "hopper/kernel.cu"
 
 namespace {
 
@@ -71,12 +72,14 @@ bool run(const Kernels<T>& kernels, bool tf32, int points, int count, std::vecto
 
 int main(int count, char** words) {
   const std::string engine = words[1];
-  const Backend& backend = engine == "fma" ? cuda_fma_backend : cuda_mma_backend;
+  const Backend& backend = engine[0] == 'f'   ? cuda_fma_backend
+                           : engine[0] == 'm' ? cuda_mma_backend
+                                              : cuda_wgmma_backend;
   std::vector<int> numbers;
   for (int i = 2; i < count; ++i) numbers.push_back(std::atoi(words[i]));
   shim::shim_card.block_memory = 1024 * numbers[1];
   const auto attempt = [&](const auto& kernels) {
-    return run(kernels, engine == "tf32", numbers[2], numbers[3],
+    return run(kernels, engine.find("tf32") != engine.npos, numbers[2], numbers[3],
                {numbers.begin() + 4, numbers.end()});
   };
   if (numbers[0] == 32 ? attempt(backend.float32) : attempt(backend.float64)) return 0;

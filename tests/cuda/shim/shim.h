@@ -1,17 +1,20 @@
 // Runs CUDA source on the host, a thread for each CUDA thread. It stands in for the CUDA runtime
-// and for csrc/cuda/ptx.cuh; the compiler includes it ahead of the real kernels.
+// and for both files ptx.cuh; the compiler includes it ahead of the real kernels.
 //
 // It is stricter than a card where that finds faults: shared memory starts as NaN and has exactly
 // the size asked for, asynchronous copies land as late as they may, launches are held to the card's
 // limits, and two blocks run at once.
 #pragma once
 #define FOSLS_PTX_CUH
+#define FOSLS_HOPPER_PTX_CUH
+#define FOSLS_HOPPER
 
 #include <pthread.h>
 #include <sched.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <cstring>
 #include <map>
 #include <thread>
@@ -21,6 +24,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
 
@@ -31,6 +35,10 @@ struct dim3 {
 
 struct alignas(16) float4 {
   float x, y, z, w;
+};
+
+struct alignas(8) float2 {
+  float x, y;
 };
 
 struct alignas(16) double2 {
@@ -74,6 +82,8 @@ __attribute__((visibility("default"), used)) inline Card shim_card;
 // Operands are double-buffered, so that one meeting an exchange is enough.
 struct Warp {
   double a[2][16][8], b[2][4][8][8];
+  float lanes[2][32][4];
+  float* places[2][32];
   unsigned arrivals = 0;
 };
 
@@ -102,19 +112,25 @@ inline void assign(float& to, double sum) {
 
 inline void assign(double& to, double sum) { to = sum; }
 
-// The fragments are those of "Matrix Fragments for mma.m16n8k8" in the PTX ISA. The thread
-// sanitizer must not see this exchange: on a card it orders no access to memory.
+// The thread sanitizer must not see the exchanges within a warp: on a card they order no access to
+// memory.
+#define SHIM_UNSEEN __attribute__((no_sanitize_thread, noinline))
+
+SHIM_UNSEEN inline void meet(Warp& warp) {
+  __atomic_add_fetch(&warp.arrivals, 1, __ATOMIC_SEQ_CST);
+  while (__atomic_load_n(&warp.arrivals, __ATOMIC_SEQ_CST) < 32 * exchanges) sched_yield();
+}
+
+// The fragments are those of "Matrix Fragments for mma.m16n8k8" in the PTX ISA.
 template <class T>
-__attribute__((no_sanitize_thread, noinline)) void multiply(double (&sums)[4][4], const T (&a)[4],
-                                                            const T (&b)[4][2], Warp& warp) {
+SHIM_UNSEEN void multiply(double (&sums)[4][4], const T (&a)[4], const T (&b)[4][2], Warp& warp) {
   const int group = threadIdx.x % 32 >> 2, thread = threadIdx.x % 4, turn = exchanges++ % 2;
   for (int i = 0; i < 4; ++i) {
     warp.a[turn][i % 2 ? group + 8 : group][i < 2 ? thread : thread + 4] = truncate(a[i]);
     warp.b[turn][i][thread][group] = truncate(b[i][0]);
     warp.b[turn][i][thread + 4][group] = truncate(b[i][1]);
   }
-  __atomic_add_fetch(&warp.arrivals, 1, __ATOMIC_SEQ_CST);
-  while (__atomic_load_n(&warp.arrivals, __ATOMIC_SEQ_CST) < 32 * exchanges) sched_yield();
+  meet(warp);
   for (int j = 0; j < 4; ++j) {
     for (int i = 0; i < 4; ++i) {
       const int row = i < 2 ? group : group + 8, column = thread * 2 + (i & 1);
@@ -139,6 +155,10 @@ constexpr bool kTensorCores = true;
 
 inline unsigned thread() { return threadIdx.x; }
 inline void* shared_memory() { return shim::block->memory.data(); }
+
+inline unsigned shared_address(const void* pointer) {
+  return unsigned(static_cast<const char*>(pointer) - shim::block->memory.data());
+}
 
 template <class T>
 void mma(T (&c)[4][4], const T (&a)[4], const T (&b)[4][2]) {
@@ -167,6 +187,8 @@ inline void await_copies() {
 }
 
 }  // namespace fosls::cuda
+
+#include "hopper.h"
 
 using cudaError_t = int;
 using cudaStream_t = void*;
