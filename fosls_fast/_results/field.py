@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,14 +24,36 @@ class Piece(NamedTuple):
     region: int
 
 
-class Field(Protocol):
+# From pieces to points [N, d] on a surface, and its normals times their weights [N, d].
+Surface = Callable[[Sequence[Piece]], tuple[Tensor, Tensor]]
+
+
+class Field(ABC):
     """Networks that give u and σ = Λ∇u in the user's units."""
 
+    @abstractmethod
     def __call__(self, x: Tensor, t: Tensor | None) -> Tensor:
         """(u, σ) [N, 1 + d] at points x [N, d] of the domain, all float64 on the CPU."""
 
+    @abstractmethod
     def pieces(self, t: float | None) -> Sequence[Piece]:
         """A partition of the domain on whose parts the field is smooth at time t."""
+
+    def u(self, x: Tensor, t: Tensor | None) -> Tensor:
+        """The first column alone, [N, 1], which may cost far less."""
+        return self(x, t)[:, :1]
+
+    def inflow(self, surface: Surface, t: Tensor | None) -> Tensor:
+        """∫ σ·n over a surface: [m] for times t [m], or [1]. The pieces must not change with t."""
+        x, areas = surface(self.pieces(None))
+        if t is None:
+            return (evaluate(self, x, None, slice(1, None)) * areas).sum()[None]
+        totals = []
+        for some in t.split(1 + BLOCK // len(x)):
+            everywhen = x.repeat(len(some), 1), some.repeat_interleave(len(x))
+            sigma = evaluate(self, *everywhen, slice(1, None))
+            totals.append(sigma.view(len(some), x.numel()) @ areas.flatten())
+        return torch.cat(totals)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from .._lsq.patch import Patch
 from .._lsq.slabs import Slabs
 from .._problems.geometry import Layout
-from .field import Piece
+from .field import Field, Piece, Surface
 
 CHUNK = 1 << 21  # numbers that one call on a patch works with, so that they stay in cache
 
@@ -35,28 +36,34 @@ class Mosaic:
     patches: tuple[Patch, ...]
 
     def pieces(self) -> list[Piece]:
-        _, first = np.unique(self._keys(self.leaves, self.regions), return_index=True)
-        return [Piece(self.boxes[i, 0], self.boxes[i, 1], int(self.regions[i])) for i in first]
+        cells = self._index[1]
+        return [Piece(self.boxes[i, 0], self.boxes[i, 1], int(self.regions[i])) for i in cells]
 
     def locate(self, x: np.ndarray) -> np.ndarray:
         """The cell of each point of the domain."""
-        present = np.unique(self.regions)
-        region = self.layout.region(x) if len(present) > 1 else np.full(len(x), present[0])
+        one = self.regions.min() == self.regions.max()
+        region = np.full(len(x), self.regions[0]) if one else self.layout.region(x)
         node, on_cut = self._descend(x)
-        # A cut may run along a wall or interface, and the box beyond it hold the region elsewhere.
-        node[on_cut] = self._descend(self.layout.inward(x[on_cut], region[on_cut]))[0]
-        keys, wanted = self._keys(self.leaves, self.regions), self._keys(node, region)
-        order = keys.argsort(kind="stable")
-        cell = order[np.searchsorted(keys, wanted, sorter=order).clip(max=len(keys) - 1)]
+        if on_cut.any():
+            # A cut may run along a wall or interface, and the box beyond hold the region elsewhere.
+            node[on_cut] = self._descend(self.layout.inward(x[on_cut], region[on_cut]))[0]
+        (keys, first, islands), wanted = self._index, self._keys(node, region)
+        found = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
         # A point on a cut may land in a box that holds none of its region: take the nearest.
-        for i in np.flatnonzero(keys[cell] != wanted):
-            gap = np.maximum(self.boxes[:, 0] - x[i], x[i] - self.boxes[:, 1]).max(1)
-            cell[i] = np.where((self.regions == region[i]) | (region[i] < 0), gap, np.inf).argmin()
-        _, first, counts = np.unique(keys, return_index=True, return_counts=True)
-        for i in first[counts > 1]:
-            own, (lo, hi) = np.flatnonzero(keys[cell] == keys[i]), self.boxes[i]
-            cell[own] = i + self.layout.island(lo, hi, self.regions[i], x[own])
+        for i in np.flatnonzero(keys[found] != wanted):
+            gap = np.maximum(self.boxes[first, 0] - x[i], x[i] - self.boxes[first, 1]).max(1)
+            fitting = (self.regions[first] == region[i]) | (region[i] < 0)
+            found[i] = np.where(fitting, gap, np.inf).argmin()
+        cell: np.ndarray = first[found]
+        for k in np.unique(found[islands[found] > 1]):
+            own, (lo, hi) = found == k, self.boxes[first[k]]
+            cell[own] += self.layout.island(lo, hi, self.regions[first[k]], x[own])
         return cell
+
+    @cached_property
+    def _index(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The sorted keys of the pieces, and the first cell and number of islands of each."""
+        return np.unique(self._keys(self.leaves, self.regions), True, return_counts=True)
 
     def _descend(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The leaf of each point, and whether it passed within rounding of a cut."""
@@ -95,7 +102,7 @@ class Mosaic:
 
 
 @dataclass(frozen=True, eq=False)
-class Patchwork:
+class Patchwork(Field):
     """A steady field: u - offset and σ are the patches with these weights, [size, 1] a cell."""
 
     mosaic: Mosaic
@@ -135,9 +142,20 @@ class Window:
             result[index] = (shapes * amplitudes[:, None]).sum(2)
         return result
 
+    def inflow(self, surface: Surface, t: Tensor) -> Tensor:
+        """As for a `Field`. Where times outnumber the shapes, each shape is integrated once."""
+        (x, areas), k = surface(self.mosaic.pieces()), self.amplitudes.shape[2]
+        weights = self.weights(t) if len(t) < k else self.shapes
+        totals = x.new_zeros(min(len(t), k))
+        for block in torch.arange(len(x)).split(1 + CHUNK // len(totals)):
+            totals += torch.tensordot(areas[block], self.mosaic.jets(x[block], weights)[:, 0, 1:])
+        if len(t) < k:
+            return totals
+        return self.slabs.interpolate(self.amplitudes @ totals[:, None], t)[:, 0]
+
 
 @dataclass(frozen=True, eq=False)
-class History:
+class History(Field):
     """A transient field: window i gives u - offset and σ up to the time `ends[i]`."""
 
     windows: tuple[Window, ...]
@@ -147,12 +165,23 @@ class History:
     def __call__(self, x: Tensor, t: Tensor | None) -> Tensor:
         assert t is not None
         result = x.new_empty(len(x), 1 + x.shape[1])
-        which = torch.bucketize(t.contiguous(), self.ends[:-1])
-        for i in which.unique().tolist():
-            index = (which == i).nonzero()[:, 0]
-            result[index] = self.windows[i](x[index], t[index])
+        for window, index in self._groups(t):
+            result[index] = window(x[index], t[index])
         result[:, 0] += self.offset
         return result
+
+    def inflow(self, surface: Surface, t: Tensor | None) -> Tensor:
+        assert t is not None
+        result = t.new_empty(len(t))
+        for window, index in self._groups(t):
+            result[index] = window.inflow(surface, t[index])
+        return result
+
+    def _groups(self, t: Tensor) -> Iterator[tuple[Window, Tensor]]:
+        """Each window with the indices of its times."""
+        which = torch.bucketize(t.contiguous(), self.ends[:-1])
+        for i in which.bincount().nonzero()[:, 0].tolist():
+            yield self.windows[i], (which == i).nonzero()[:, 0]
 
     def pieces(self, t: float | None) -> list[Piece]:
         assert t is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._problems.data import At, as_float64, require
-from .._problems.geometry import Box, Layout
+from .._problems.geometry import Box, Facet, Layout
 from . import codec, export, files, plots, records
 from .field import BLOCK, Accuracy, Field, Piece, Residuals, evaluate
 from .survey import Survey
@@ -53,17 +53,17 @@ class Solution:
 
     def __call__(self, x: Any, t: Any = None) -> Tensor:
         """u, [N]."""
-        return self._evaluate(x, t, slice(0, 1))[:, 0]
+        return evaluate(self.field.u, *self._query(x, t), slice(1))[:, 0]
 
     def flux(self, x: Any, t: Any = None) -> Tensor:
         """-Λ∇u, [N, d]."""
         self._require_flux()
-        return self._evaluate(x, t, slice(1, None)).neg_()
+        return evaluate(self.field, *self._query(x, t), slice(1, None)).neg_()
 
     def outflow(self, side: str, t: Any = None) -> Tensor:
         """The heat leaving through a side in a unit of time: a scalar, or one for each t."""
         sides = self.layout.domain.sides
-        if side not in sides:
+        if not isinstance(side, str) or side not in sides:
             raise ValueError(f"side {side!r} is unknown; the sides are {list(sides)}")
         self._require_flux()
         if side in self._unbounded:
@@ -71,11 +71,12 @@ class Solution:
                 f"the outflow through {side!r} is infinite, because the Dirichlet data jump on "
                 "it or at its end; ramp the data, or use a Robin condition"
             )
-        times = self._times(t)
-        if times is None:
-            return outflows(self.field, self.layout, None)[side]
-        values = [outflows(self.field, self.layout, s)[side] for s in times.flatten().tolist()]
-        return torch.tensor(values, dtype=torch.float64).reshape(times.shape)
+        times = as_times(t, self.duration)
+        inflow = self.field.inflow(
+            lambda pieces: _rule(_facets(self.layout, [side], pieces)),
+            None if times is None else times.flatten(),
+        )
+        return -inflow.reshape(() if times is None else times.shape)
 
     @property
     def accuracy(self) -> Accuracy:
@@ -170,16 +171,13 @@ class Solution:
 
     def _moments(self, t: Any) -> list[float] | None:
         """The times of a picture or file, if any were given."""
-        times = None if t is None else self._times(t)
+        times = None if t is None else as_times(t, self.duration)
         if times is not None and not times.numel():
             raise ValueError("t is empty; give at least one time, or leave it out")
         return None if times is None else times.flatten().tolist()
 
-    def _times(self, t: Any) -> Tensor | None:
-        return as_times(t, self.duration)
-
-    def _evaluate(self, x: Any, t: Any, columns: slice) -> Tensor:
-        return evaluate(self.field, *as_query(self.layout, self.duration, x, t), columns)
+    def _query(self, x: Any, t: Any) -> tuple[Tensor, Tensor | None]:
+        return as_query(self.layout, self.duration, x, t)
 
 
 def _estimates(solution: Solution) -> Accuracy:
@@ -220,7 +218,11 @@ def as_points(x: Any, dimension: int, name: str = "x") -> Tensor:
     if points.ndim < 2 and (dimension == 1 or points.numel() in (0, dimension)):
         points = points.reshape(-1, dimension)
     if points.ndim != 2 or points.shape[1] != dimension:
-        raise ValueError(f"{name} must have shape [N, {dimension}], got {list(points.shape)}")
+        columns = ", ".join(f"{axis}.ravel()" for axis in "XYZ"[:dimension])
+        raise ValueError(
+            f"{name} must have shape [N, {dimension}], got {list(points.shape)}; give a row for "
+            f"each point, as from np.column_stack([{columns}]), and any times apart as t"
+        )
     return points
 
 
@@ -248,15 +250,19 @@ def as_query(
     """Points [N, d] of the domain and their times [N]. One point stands for as many as t has."""
     d = layout.domain.dimension
     x, times = as_points(x, d), as_times(t, duration)
-    if times is not None:
-        if times.numel() != 1 and len(x) == 1:
-            x = x.expand(times.numel(), d)
-        if times.numel() not in (1, len(x)) or times.squeeze().ndim > 1:
-            raise ValueError(f"t must be a number or [{len(x)}], got {list(times.shape)}")
-        times = times.reshape(-1).expand(len(x))
     for block in x.split(BLOCK):
         require_inside(layout, block)
-    return x, times
+    if times is None:
+        return x, None
+    if len(x) == 1 and times.squeeze().ndim == 1:
+        return x.expand(times.numel(), d), times.flatten()
+    # A row [1, N] is refused: its user expects a table of all points at all times.
+    if times.numel() != 1 and times.shape not in ((len(x),), (len(x), 1)):
+        raise ValueError(
+            f"t must be a number or [{len(x)}], a time for each point, got {list(times.shape)}; "
+            "for all points at several times, ask for each time in turn"
+        )
+    return x, times.reshape(-1).expand(len(x))
 
 
 def require_inside(layout: Layout, x: Tensor) -> None:
@@ -272,27 +278,25 @@ def require_inside(layout: Layout, x: Tensor) -> None:
 
 def outflows(field: Field, layout: Layout, t: float | None) -> dict[str, Tensor]:
     """The outward integral of the flux over each side."""
-    x, areas, sides = boundary_rule(layout, field.pieces(t))
-    flux = -field(x, None if t is None else x.new_full((len(x),), t))[:, 1:]
     names = layout.domain.sides
-    totals = x.new_zeros(len(names)).index_add_(0, sides, (flux * areas).sum(1))
-    return dict(zip(names, totals, strict=True))
+    facets = _facets(layout, set(names), field.pieces(t))
+    x, areas = _rule(facets)
+    flux = -field(x, None if t is None else x.new_full((len(x),), t))[:, 1:]
+    totals = dict.fromkeys(names, x.new_zeros(()))
+    for facet, part in zip(facets, (flux * areas).split([len(f.w) for f in facets]), strict=True):
+        totals[str(facet.side)] = totals[str(facet.side)] + part.sum()
+    return totals
 
 
-def boundary_rule(layout: Layout, pieces: Sequence[Piece]) -> tuple[Tensor, Tensor, Tensor]:
-    """Points on the boundary, outward normals times weights, and the indices of their sides.
+def _facets(layout: Layout, sides: Collection[str], pieces: Sequence[Piece]) -> list[Facet]:
+    """Rules on those sides, graded because the flux may be singular where a side ends."""
+    facets = (facet for piece in pieces for facet in layout.surface(*piece, 24, graded=True))
+    return [facet for facet in facets if facet.side in sides]
 
-    The rule is graded, because the flux may be singular where a side ends.
-    """
-    index = {side: i for i, side in enumerate(layout.domain.sides)}
-    facets = [
-        facet
-        for piece in pieces
-        for facet in layout.surface(*piece, 24, graded=True)
-        if facet.side is not None
-    ]
+
+def _rule(facets: Sequence[Facet]) -> tuple[Tensor, Tensor]:
+    """Points [N, d], and outward normals times weights [N, d]."""
     return (
         torch.from_numpy(np.concatenate([f.x for f in facets])),
         torch.from_numpy(np.concatenate([f.normal * f.w[:, None] for f in facets])),
-        torch.cat([torch.full((len(f.w),), index[f.side]) for f in facets if f.side is not None]),
     )

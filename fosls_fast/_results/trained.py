@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,11 @@ from .._physics.series import Series
 from .._problems.conductivity import Conductivity, FieldAligned
 from .._problems.data import At, call
 from .._problems.geometry import Box, Domain
-from .field import Piece, evaluate
+from .field import Field, Piece, evaluate
 
 
 @dataclass(frozen=True, eq=False)
-class TrainedField:
+class TrainedField(Field):
     """A float64 copy of a network, with the trial function that gives its outputs meaning.
 
     Without a `conductivity` the fields are (u, σ). With one they are u alone, so that σ = Λ∇u,
@@ -54,19 +55,27 @@ class TrainedField:
         return TrainedField(weights, biases, layers.activations, trial, lo, hi, law)
 
     def __call__(self, x: Tensor, t: Tensor | None) -> Tensor:
-        return evaluate(self._block, x, t, size=(1 << 22) // max(256, *map(len, self.weights)))
+        return self._blocks(x, t, flux=True)
+
+    def u(self, x: Tensor, t: Tensor | None) -> Tensor:
+        return self._blocks(x, t, flux=False)
+
+    def _blocks(self, x: Tensor, t: Tensor | None, flux: bool) -> Tensor:
+        size = (1 << 22) // max(256, *map(len, self.weights))
+        return evaluate(partial(self._block, flux), x, t, slice(None if flux else 1), size)
 
     @torch.no_grad()
-    def _block(self, x: Tensor, t: Tensor | None) -> Tensor:
+    def _block(self, flux: bool, x: Tensor, t: Tensor | None) -> Tensor:
+        law = self.conductivity if flux else None
         layers, trial = Layers(self.weights, self.biases, self.activations), self.trial
         points = x if t is None else torch.cat([x, t[:, None]], 1)
-        if self.conductivity is not None and layers.outputs == 1:
+        if law is not None and layers.outputs == 1:
             jet = trial.lift(points, ())(compose(layers, derive(trial.feed, points), ()))
-            fields = torch.cat([jet.value, gradient_flux(self.conductivity, At(x, t), jet)], 1)
+            fields = torch.cat([jet.value, gradient_flux(law, At(x, t), jet)], 1)
         else:
             fields = trial.values(points, push(layers, Seeds.values(trial.feed(points)))[:, 0])
-            if self.conductivity is not None:
-                fields[:, 1:] = eigenframe_flux(self.conductivity, At(x), fields)
+            if law is not None:
+                fields[:, 1:] = eigenframe_flux(law, At(x), fields)
         fields[:, 0] += self.shift
         return fields
 
