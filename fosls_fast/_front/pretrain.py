@@ -121,7 +121,7 @@ class _Conditions(ProblemLoss):
         target: Callable[[At], Tensor] | None = None,
     ) -> None:
         super().__init__(problem, seed, "auto", True)
-        self.units, self._target = units or self._mean_units(), target
+        self.units, self._target = units or self._units(), target
         self.trial = Trial(form=Form(self.units))
         lo, hi = (torch.from_numpy(bound) for bound in problem.domain.bounds)
         self._radius = nn.functional.pad(hi - lo, (0, 1), value=problem.duration) / 2

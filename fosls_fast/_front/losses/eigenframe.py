@@ -9,7 +9,6 @@ from torch import Tensor
 from ..._kernels import Jet
 from ..._lsq.objective import Term
 from ..._physics import classical
-from ..._physics.units import Units
 from ..._problems.data import At, datum, evaluate, number
 from ..._problems.problems import Diffusion
 from .posed import ProblemLoss
@@ -54,7 +53,7 @@ class EigenframeLoss(ProblemLoss):
                 "plane; use FoslsLoss"
             )
         self.zeta = datum(zeta, "zeta", positive=True)
-        self.units = Units.of(self.problem, self._scales, self._scales.weakest)
+        self.units = self._units(self._scales.weakest)
         self._as_written({"boundary": number(boundary_weight, "boundary_weight", positive=True)})
         self._begin(points, boundary_points)
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from ..._kernels import Jet
 from ..._lsq.objective import Term
 from ..._physics import residuals
-from ..._physics.units import Units
 from ..._problems.data import At, number
 from ..._problems.problems import Diffusion, Heat, Problem
 from .. import solver
@@ -47,9 +46,12 @@ class FoslsLoss(ProblemLoss):
     ) -> None:
         super().__init__(problem, seed, backend, distributed)
         self._require_smooth(CONTRAST, "give the two parts as materials to solve")
-        chosen = solver.flux_scale(self.problem) if flux_scale is None else flux_scale
-        self.flux_scale = number(chosen, "flux_scale", positive=True)
-        self.units = Units.of(self.problem, self._scales, self.flux_scale, local=flux_scale is None)
+        if flux_scale is not None:
+            self.units = self._units(number(flux_scale, "flux_scale", positive=True), local=False)
+        else:  # an isotropic Λ leaves nothing to try, and setting a trial up takes long
+            isotropic = self._scales.anisotropy == 1
+            self.units = self._units(None if isotropic else solver.flux_scale(self.problem))
+        self.flux_scale = self.units.conductivity
         self._build_in(fluxes=problem.dimension)
         self.outputs = 1 + problem.dimension
         self._begin(points, boundary_points)

@@ -56,7 +56,7 @@ class HeatLoss(ProblemLoss):
                 f"the conductivity has anisotropy {anisotropy:.0e}, and a second-order "
                 f"loss is of no use beyond {MAX_ANISOTROPY:.0e}; use FoslsLoss or solve"
             )
-        self.units = self._mean_units()
+        self.units = self._units()
         if weights is not None:
             if ansatz is not None:
                 raise ValueError("ansatz and weights choose different forms; give only one")

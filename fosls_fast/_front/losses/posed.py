@@ -112,10 +112,11 @@ class ProblemLoss(Loss):
     def _corners(self) -> Corners:
         return Corners(self.problem, partial(_uniform, self.units.offset))
 
-    def _mean_units(self) -> Units:
-        """The units for a network of u alone, at the geometric mean of the conductivities."""
+    def _units(self, flux_scale: float | None = None, local: bool = True) -> Units:
+        """The units for a flux scale; by default, the geometric mean of Λ's extremes."""
         scales = self._scales
-        return Units.of(self.problem, scales, math.sqrt(scales.weakest * scales.strongest))
+        mean = math.sqrt(scales.weakest * scales.strongest)
+        return Units.of(self.problem, scales, flux_scale or mean, local)
 
     def _require_smooth(self, contrast: float, remedy: str) -> None:
         """Refuse a conductivity that jumps by more than this factor."""
