@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from itertools import combinations
 
 import numpy as np
@@ -89,9 +89,10 @@ def onto_spheres(x: Array, spheres: list[Sphere]) -> Array:
 def _for_each(simplices: Array, spheres: list[Sphere], rule: Callable[..., Array]) -> Array:
     """`_split` by each sphere in turn. Halving their list keeps each to the simplices near it."""
     lo, hi = np.min([c - r for c, r in spheres], 0), np.max([c + r for c, r in spheres], 0)
-    least, most = simplices.min(1), simplices.max(1)
+    # Corner by corner: NumPy reduces along a short axis several times more slowly.
+    least, most = (reduce(pick, simplices.swapaxes(0, 1)) for pick in (np.minimum, np.maximum))
     margin = _norm(most - least)[:, None]
-    near = ((least - margin <= hi) & (most + margin >= lo)).all(1)
+    near = reduce(np.logical_and, ((least - margin <= hi) & (most + margin >= lo)).T)
     parts, half = simplices[near], len(spheres) // 2
     if half:
         parts = _for_each(_for_each(parts, spheres[:half], rule), spheres[half:], rule)
@@ -112,7 +113,7 @@ def _split(simplices: Array, rule: Rule) -> Array:
         a, b = simplices[:, pairs[:, 0]], simplices[:, pairs[:, 1]]
         fraction = rule(a, b)
         # Equal lengths go by direction, and an exact tie by the order of the corners.
-        length = _norm(b - a) + 1e-3 * ((b - a) * generic).sum(2)
+        length = _norm(b - a) + 1e-3 * _dot(b - a, generic)
         edge = np.where(np.isnan(fraction), -np.inf, length).argmax(1)
         cut = ~np.isnan(fraction).all(1)
         done.append(simplices[~cut])
@@ -128,7 +129,7 @@ def _split(simplices: Array, rule: Rule) -> Array:
 def _halving(fineness: float, centre: Array, radius: float, a: Array, b: Array) -> Array:
     """Halve the long edges that pass near the sphere."""
     step = _norm(b - a)
-    nearest = (((centre - a) * (b - a)).sum(2) / (step**2 + 1e-300)).clip(0, 1)
+    nearest = (_dot(centre - a, b - a) / (step**2 + 1e-300)).clip(0, 1)
     least = _norm(a + nearest[..., None] * (b - a) - centre)
     most = np.maximum(_norm(a - centre), _norm(b - centre))
     meets = (least < radius + REACH * step) & (most > radius)
@@ -140,7 +141,7 @@ def _crossing(centre: Array, radius: float, a: Array, b: Array) -> Array:
     start, stop = _norm(a - centre) - radius, _norm(b - centre) - radius
     slack = _slack(centre, radius)
     crosses = (np.minimum(start, stop) < -slack) & (np.maximum(start, stop) > slack)
-    square, half = _norm(b - a) ** 2, ((a - centre) * (b - a)).sum(2)
+    square, half = _norm(b - a) ** 2, _dot(a - centre, b - a)
     with np.errstate(invalid="ignore", divide="ignore"):
         root = np.sqrt(half**2 - square * start * (start + 2 * radius))
         return np.where(crosses, (np.copysign(root, stop) - half) / square, np.nan)
@@ -151,5 +152,9 @@ def _slack(centre: Array, radius: float) -> float:
     return float(1e-9 * radius + 1e-14 * abs(centre).max())
 
 
+def _dot(x: Array, y: Array) -> Array:
+    return reduce(np.add, (x[..., i] * y[..., i] for i in range(x.shape[-1])))
+
+
 def _norm(x: Array) -> Array:
-    return np.sqrt(sum(x[..., i] ** 2 for i in range(x.shape[-1])))
+    return np.sqrt(_dot(x, x))

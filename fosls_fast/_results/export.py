@@ -34,7 +34,7 @@ def write(
         points, cells = np.pad(mesh.points, in_space), {CELLS[d - 1]: mesh.cells.astype(np.int32)}
         regions = {"region": [mesh.regions.astype(np.int32)]}
         for draft, (frame, t) in zip(drafts, frames.items(), strict=False):
-            values = probes.values(t)
+            values = probes.values([t])[0]
             data = {"u": values[:, 0], "flux": np.pad(values[:, 1:], in_space)}
             grid = meshio.Mesh(points, cells, data if flux else {"u": data["u"]}, regions)
             grid.write(draft, FORMATS[frame.suffix.lower()])

@@ -78,18 +78,21 @@ class Probes:
             self.x[wrong] = mesh.points[wrong] + share * step
         self.x[wrong] = self.centres[wrong]
 
-    def values(self, t: float | None) -> Array:
-        """u and the flux, [P, 1 + d]. A point at which the flux is infinite takes a cell's."""
-        values = self.survey.at(self.x, t)
-        size = np.linalg.norm(values[:, 1:], axis=1)
-        peaks = np.flatnonzero(~(size <= 3 * np.nanquantile(size, 0.9)))
-        nearby = self.survey.at(self.centres[peaks], t)
-        infinite = ~(size[peaks] <= 30 * np.linalg.norm(nearby[:, 1:], axis=1))
-        singular = peaks[infinite]
-        if 0 < len(singular) < len(values):  # where u may have no one value either
-            regular = np.delete(values[:, 0], singular)
-            values[singular, 0] = values[singular, 0].clip(regular.min(), regular.max())
-            values[singular, 1:] = nearby[infinite, 1:]
+    def values(self, times: Sequence[float | None]) -> Array:
+        """u and the flux, [len(times), P, 1 + d]. Where the flux is infinite, it is a cell's."""
+        m, n = len(times), len(self.x)
+        t = None if times[0] is None else np.repeat(np.array(times, dtype=float), n)
+        values = self.survey.at(np.tile(self.x, (m, 1)), t).reshape(m, n, -1)
+        size = np.linalg.norm(values[..., 1:], axis=2)
+        when, where = np.nonzero(~(size <= 3 * np.nanquantile(size, 0.9, 1, keepdims=True)))
+        nearby = self.survey.at(self.centres[where], None if t is None else t[n * when])[:, 1:]
+        infinite = ~(size[when, where] <= 30 * np.linalg.norm(nearby, axis=1))
+        for i in np.unique(when[infinite]):
+            own = infinite & (when == i)
+            if len(regular := np.delete(values[i, :, 0], singular := where[own])):
+                # There u may have no one value either.
+                values[i, singular, 0] = values[i, singular, 0].clip(regular.min(), regular.max())
+                values[i, singular, 1:] = nearby[own]
         return values
 
     def residuals(self, samples: Sequence[Residuals], times: Sequence[float | None]) -> Array:

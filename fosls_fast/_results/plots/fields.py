@@ -91,7 +91,7 @@ class _Picture:
         shown = shown_axes(mesh, cut)
         points = mesh.points[:, shown]
         if self.what == "flux":
-            values = np.linalg.norm(Probes(self.survey, mesh).values(t)[:, 1:], axis=1)
+            values = np.linalg.norm(Probes(self.survey, mesh).values([t])[0, :, 1:], axis=1)
         else:
             values = self._profiles(mesh, [t])[0]
         areas = np.linalg.det(points[mesh.cells[:, 1:]] - points[mesh.cells[:, :1]])
@@ -111,7 +111,7 @@ class _Picture:
         probes = Probes(self.survey, mesh)
         if self.what == "residual":
             return probes.residuals(self.residuals, times)
-        return np.stack([probes.values(t)[:, int(self.what == "flux")] for t in times])
+        return probes.values(times)[..., int(self.what == "flux")]
 
     def _colouring(self, values: Array, weights: Any) -> tuple[dict[str, Any], Any]:
         """The style of a map, and which ends of its colour bar leave values out."""
