@@ -19,6 +19,8 @@ def run(wrap=lambda net: net, seed=0):
     net = wrap(ff.MLP([loss.inputs, 8, 8, loss.outputs]).double())
     (3 * loss(net)).backward()
     gradients = [p.grad for p in net.parameters()]
+    if seed == 0:  # one rank alone may look at another network, such as its best so far
+        loss.solution(ff.MLP([loss.inputs, 4, loss.outputs]))
     return loss(net), loss.terms(net), gradients, ff.train(net, loss, 4).losses
 
 

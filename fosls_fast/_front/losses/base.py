@@ -29,7 +29,7 @@ class Loss:
             raise ValueError(f"backend must be 'auto', 'fused' or 'reference', got {backend!r}")
         self.seed, self.backend = whole(seed, "seed", 0, 2**32 - 1), backend
         self._ranks = Ranks.world() if distributed else Ranks()
-        self._agreed: nn.Module | None = None
+        self._agreed: Tensor | None = None
         self._draws = 0
 
     def __call__(self, net: nn.Module) -> Tensor:
@@ -64,7 +64,14 @@ class Loss:
         )
 
     def layers(self, net: nn.Module) -> Layers:
-        """The kernels' view of a network that fits this loss."""
+        """The kernels' view of a network, which all ranks must ask for and then agree on."""
+        layers = self._fitting(net)
+        if self._ranks.count > 1 and layers.weights[0] is not self._agreed:
+            self._ranks.agree(layers.parameters)
+            self._agreed = layers.weights[0]  # which marks the network, wrapped or not
+        return layers
+
+    def _fitting(self, net: nn.Module) -> Layers:
         if isinstance(net, nn.parallel.DistributedDataParallel):
             if self._ranks.count == 1 and Ranks.world().count > 1:
                 raise ValueError("net is DistributedDataParallel, but the loss is not distributed")
@@ -75,9 +82,6 @@ class Loss:
                 f"net has {layers.inputs} inputs and {layers.outputs} outputs, but this loss needs "
                 f"{self.inputs} and {self.outputs}; build MLP([loss.inputs, ..., loss.outputs])"
             )
-        if self._ranks.count > 1 and net is not self._agreed:
-            self._ranks.agree(layers.parameters)
-            self._agreed = net
         return layers
 
     @torch.inference_mode(False)  # the points outlive the caller's mode

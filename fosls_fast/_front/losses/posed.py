@@ -62,7 +62,7 @@ class ProblemLoss(Loss):
 
     def solution(self, net: nn.Module) -> Solution:
         """u and its flux in the user's units, from a copy of `net` as it is now."""
-        problem, layers = self.problem, self.layers(net)
+        problem, layers = self.problem, self._fitting(net)  # one rank may do this alone
         if not all(tensor.isfinite().all() for tensor in layers.tensors):
             raise ValueError(
                 "net has parameters that are not finite, so its training diverged; start again "
