@@ -1,27 +1,90 @@
-"""Queries, files and pictures of a solution with 4 inclusions, and of one with 64."""
+"""Importing the package, and the queries, files and pictures of each kind of solution."""
 
+import functools
 import io
+import os
+import statistics
+import subprocess
+import sys
 
+import cases
+import numpy as np
 import pytest
+import torch
 from matplotlib.figure import Figure
 
 import fosls_fast as ff
 from benchmarks.inclusions import array
 
 
-@pytest.fixture(params=[2, 8], ids=lambda n: f"{n * n}-discs", scope="module")
+def trained():
+    loss = ff.HeatLoss(cases.h1().problem, 1024)
+    torch.manual_seed(0)
+    net = ff.MLP([loss.inputs, 16, 16, 16, loss.outputs])
+    ff.train(net, loss, 40, progress=False)
+    return loss.solution(net)
+
+
+def cooled_plate():
+    walls = {"ymin": ff.Robin(20, 0), "xmax": ff.Robin(2, 0), "rest": ff.Neumann(0)}
+    return ff.solve(ff.Heat(cases.SQUARE, 1, boundary=walls, initial=1, duration=1), 1e-3)
+
+
+SOLUTIONS = {
+    "4-discs": functools.cache(lambda: ff.solve(array(2), 1e-3)),
+    "64-discs": functools.cache(lambda: ff.solve(array(8), 1e-3)),
+    "transient": functools.cache(cooled_plate),
+    "trained": functools.cache(trained),
+}
+TRANSIENTS = pytest.mark.parametrize("solution", ["transient", "trained"], indirect=True)
+
+
+@pytest.fixture(params=SOLUTIONS)
 def solution(request):
-    return ff.solve(array(request.param), 1e-3)
+    return SOLUTIONS[request.param]()
 
 
 @pytest.fixture
-def timed(benchmark):
-    return lambda *call: benchmark.pedantic(call[0], call[1:], rounds=3, warmup_rounds=1)
+def timed(benchmark, request):
+    """The median of three rounds leaves out what only a first call pays."""
+    benchmark.group = request.node.originalname
+    return lambda *call, rounds=3: benchmark.pedantic(call[0], call[1:], rounds=rounds)
 
 
-def test_a_million_points(solution, timed):
-    u = timed(solution, solution.layout.sample(10**6))
-    assert u.mean() == pytest.approx(0.5, abs=1e-3)
+def points(solution, n):
+    """Points, each with a time of its own if there is time."""
+    times = solution.duration and solution.duration * np.random.default_rng(0).random(n)
+    return solution.layout.sample(n), times
+
+
+def test_import(capsys):
+    script = "import numpy, time, torch; t = time.perf_counter(); import fosls_fast; "
+    command = [sys.executable, "-c", script + "print(time.perf_counter() - t)"]
+    cached = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # as an installed package is
+    seconds = statistics.median(float(subprocess.check_output(command, env=cached)) for _ in range(3))
+    with capsys.disabled():
+        print(f"\nimport fosls_fast, after torch and NumPy: {seconds:.2f} s")
+
+
+def test_u_at_one_point(solution, timed):
+    assert timed(solution, *points(solution, 1), rounds=100).isfinite()
+
+
+def test_u_at_a_million_points(solution, timed):
+    assert timed(solution, *points(solution, 10**6)).mean() > 0.1
+
+
+def test_flux_at_a_million_points(solution, timed):
+    assert timed(solution.flux, *points(solution, 10**6)).isfinite().all()
+
+
+def test_outflow(solution, timed):
+    assert timed(solution.outflow, "xmax", solution.duration, rounds=10).isfinite()
+
+
+@TRANSIENTS
+def test_outflow_at_a_thousand_times(solution, timed):
+    assert timed(solution.outflow, "xmax", np.linspace(0, 1, 1000)).isfinite().all()
 
 
 def test_save(solution, timed, tmp_path):
@@ -39,3 +102,8 @@ def test_plot(solution, timed):
 
 def test_write(solution, timed, tmp_path):
     timed(solution.write, tmp_path / "u.vtu")
+
+
+@TRANSIENTS
+def test_write_a_series(solution, timed, tmp_path):
+    timed(solution.write, tmp_path / "u.pvd")

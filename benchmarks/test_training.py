@@ -1,4 +1,4 @@
-"""From a problem to an error of 1e-4 with `ff.train`, building the loss included."""
+"""What each call on a loss costs, and the time from a problem to an error of 1e-4."""
 
 import statistics
 import time
@@ -40,3 +40,29 @@ def test_time_to_target(name, kind, capsys):
             f"\n{name} {kind}: median {statistics.median(seconds):.2f} s, "
             f"longest {max(seconds):.2f} s, iterations {sorted(iterations)}"
         )
+
+
+LOSSES = {"FoslsLoss": cases.s2(1e9).problem, "HeatLoss": cases.h1().problem}
+CALLS = {
+    "build": lambda loss, net: type(loss)(loss.problem, len(loss.points))(net),
+    "resample": lambda loss, net: (loss.resample(), loss(net)),
+    "step": lambda loss, net: loss(net).backward(),
+    "terms": torch.no_grad()(lambda loss, net: loss.terms(net)),
+    "iteration": lambda loss, net: ff.train(net, loss, 1, progress=False),
+}
+
+
+@pytest.mark.parametrize("points", [4096, 40960])
+@pytest.mark.parametrize("kind", LOSSES)
+@pytest.mark.parametrize("call", CALLS)
+def test_cost(call, kind, points, benchmark):
+    """Building and resampling include the first value, which casts the rows to float32."""
+    loss = getattr(ff, kind)(LOSSES[kind], points)
+    torch.manual_seed(0)
+    net = ff.MLP([loss.inputs, 16, 16, 16, loss.outputs])
+    benchmark.group = call
+    benchmark.pedantic(CALLS[call], (loss, net), rounds=21 if call in ("step", "terms") else 3)
+
+
+def test_pretrain(benchmark):
+    benchmark.pedantic(ff.pretrain, (cases.h2().problem,), rounds=3)
