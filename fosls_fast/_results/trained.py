@@ -54,6 +54,10 @@ class TrainedField(Field):
         weights, law = tuple(map(copy, layers.weights)), _plain(conductivity, domain)
         return TrainedField(weights, biases, layers.activations, trial, lo, hi, law)
 
+    @property
+    def layers(self) -> Layers:
+        return Layers(self.weights, self.biases, self.activations)
+
     def __call__(self, x: Tensor, t: Tensor | None) -> Tensor:
         return self._blocks(x, t, flux=True)
 
@@ -67,7 +71,7 @@ class TrainedField(Field):
     @torch.no_grad()
     def _block(self, flux: bool, x: Tensor, t: Tensor | None) -> Tensor:
         law = self.conductivity if flux else None
-        layers, trial = Layers(self.weights, self.biases, self.activations), self.trial
+        layers, trial = self.layers, self.trial
         points = x if t is None else torch.cat([x, t[:, None]], 1)
         if law is not None and layers.outputs == 1:
             jet = trial.lift(points, ())(compose(layers, derive(trial.feed, points), ()))

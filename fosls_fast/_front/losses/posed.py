@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._kernels import Jet, Layers
+from ..._kernels import Jet
 from ..._lsq.derivatives import Pairs, derive
 from ..._lsq.objective import Function, Term
 from ..._lsq.streams import compose
@@ -78,15 +78,16 @@ class ProblemLoss(Loss):
 
     def _residuals(self, field: TrainedField) -> list[Residuals]:
         """For pictures: the length of the interior rows at fresh points, and at several times."""
-        problem, m = self.problem, 64 if self.problem.dimension == 1 else 12
-        x = torch.from_numpy(problem.layout.sample(256 if m == 64 else 2048, self.seed + 2**32))
+        problem = self.problem
+        n, m = (256, 64) if problem.dimension == 1 else (2048, 12)  # points and times
+        x = torch.from_numpy(problem.layout.sample(n, self.seed + 2**32))
         points, times = x, x.new_zeros(1)
         if problem.duration is not None:
             times = self.units.clock((torch.arange(m, dtype=x.dtype) + 0.5) / m)
             points = torch.cat([x.repeat_interleave(m, 0), times.repeat(len(x))[:, None]], 1)
-        layers, squares = Layers(field.weights, field.biases, field.activations), 0 * points[:, 0]
+        squares = points.new_zeros(len(points))
         for term in self._interior(points):
-            jet = compose(layers, derive(self._feed, points, term.pairs), term.pairs)
+            jet = compose(field.layers, derive(self._feed, points, term.pairs), term.pairs)
             squares += term.residual(slice(None))(jet).detach().square().sum(1)
         return [Residuals(x, times, squares.sqrt().reshape(len(x), -1))]
 
