@@ -61,7 +61,9 @@ def test_import(capsys):
     script = "import numpy, time, torch; t = time.perf_counter(); import fosls_fast; "
     command = [sys.executable, "-c", script + "print(time.perf_counter() - t)"]
     cached = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # as an installed package is
-    seconds = statistics.median(float(subprocess.check_output(command, env=cached)) for _ in range(3))
+    seconds = statistics.median(
+        float(subprocess.check_output(command, env=cached)) for _ in range(3)
+    )
     with capsys.disabled():
         print(f"\nimport fosls_fast, after torch and NumPy: {seconds:.2f} s")
 
