@@ -92,8 +92,8 @@ def check(session):
     on_gpu = session.options.device == "cuda"
     # Alone on the card, as some of these tests tell by the order of events that nothing waits.
     session.run("streams-and-graphs", *pytest, "tests/cuda/test_gpu.py", "-k", "not trial")
-    with ThreadPoolExecutor(6) as pool:
-        for engine in ["mma", "fma"] if on_gpu else ["baseline"]:
+    with ThreadPoolExecutor(7) as pool:
+        for engine in ["default", "mma", "fma"] if on_gpu else ["baseline"]:
             kernels = ["tests/kernels", "-k", f"cuda:0-{engine}" if on_gpu else engine]
             pool.submit(session.run, f"kernels-{engine}", *pytest, *kernels, OMP_NUM_THREADS="2")
         for tool in SANITIZERS if on_gpu else []:

@@ -82,7 +82,8 @@ def peak(device, dtype):
     """FLOP/s of a large matmul on the units that the kernels use; three TF32 terms count once."""
     on_gpu, matmul = device == "cuda", torch.backends.cuda.matmul
     engine = backend.cards.variant(torch.device(device, 0), dtype).engine if on_gpu else "fma"
-    split, before = engine == "mma" and dtype == torch.float32, matmul.allow_tf32
+    before = matmul.allow_tf32
+    split = engine != "fma" and dtype == torch.float32 and not before
     matmul.allow_tf32 = before or split
     size = 8192 if on_gpu else 256
     matrix = torch.randn(size, size, dtype=dtype, device=device)
