@@ -3,8 +3,10 @@
 import copy
 import math
 
+import manufactured
 import pytest
 import torch
+from cases import CASES
 
 import fosls_fast as ff
 from fosls_fast._kernels import backend, cuda, squares
@@ -119,6 +121,7 @@ def test_train(loss_and_net):
     assert (loss.solution(net)(x) - bump(x)).abs().max() < 1e-2
 
 
-def test_solve():
-    x = torch.rand(200, 2, dtype=F64)
-    assert (ff.solve(poisson(), tol=1e-8, device=DEVICE)(x) - bump(x)).abs().max() < 1e-6
+@pytest.mark.parametrize("name", ["S2-1e+09", "S6", "S8", "H1", "R10"])
+def test_solve(name):
+    case = CASES[name]()
+    manufactured.check(case, ff.solve(case.problem, case.tol, device=DEVICE))
