@@ -123,7 +123,10 @@ def _check(native: Any, variant: Variant) -> str | None:
             for name, got, wanted in _results(native, variant, *_draw(widths, activations.split())):
                 error = float((got.cpu().double() - wanted).norm() / wanted.norm())
                 if not error <= tolerance:
-                    return f"in a trial of {variant}, the {name} was off by {error:.1e}"
+                    return (
+                        f"in a trial of {variant}, the {name} was off by {error:.1e}; "
+                        "FOSLS_FAST_CUDA_ENGINE=mma or fma selects other kernels"
+                    )
     except RuntimeError as error:
         if not str(error).startswith("CUDA failed"):  # torch's own, such as a lack of memory
             raise
