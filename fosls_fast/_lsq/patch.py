@@ -66,6 +66,24 @@ class Patch:
         return (Seeds.axes if derivatives else Seeds.values)(x - self.centre)
 
 
+class Table:
+    """A patch's features at fixed points, for jets at many weights, one set at a time."""
+
+    def __init__(self, patch: Patch, x: Tensor) -> None:
+        seeds = Seeds.axes(x - patch.centre)
+        self.sines = features(patch.frequencies, patch.phases, "sin", seeds)  # [N, S, M]
+        self.modes = [modes.jets(x, True).contiguous() for modes in patch.modes]
+        self.sizes = [patch.outputs * len(patch.phases), *map(len, patch.modes)]
+
+    def __call__(self, weights: Tensor) -> Tensor:
+        """[N, 1 + d, O] for weights [size]."""
+        sines, *others = weights.split(self.sizes)
+        jets = self.sines @ sines.view(-1, self.sines.shape[2]).T
+        for modes, amplitudes in zip(self.modes, others, strict=True):
+            jets += modes @ amplitudes
+        return jets
+
+
 class Tie:
     """Holds a patch's later outputs to `matrix` times the gradient of its first.
 

@@ -8,24 +8,23 @@ local error control, which would mistake the fitting error of each step for an e
 from __future__ import annotations
 
 import dataclasses
-import functools
-import itertools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..._lsq.slabs import Slabs
-from ..._results.patchwork import History, Patchwork, Window
+from ..._results.patchwork import History, Window
 from .check import Check, Snapshots
 from .evolution import MOST_SHAPES
-from .operator import Operator, State
+from .operator import Operator, rough_ridge
 from .refine import refine
-from .resources import Diverged
 from .schedule import Schedule
 from .stage import Attempt, Setting, Stage
-from .steady import Blend
+from .stepper import Stepper
 from .system import System
 
 ORDER = 4
@@ -36,10 +35,11 @@ class March(Stage):
 
     def __init__(self, setting: Setting, schedule: Schedule) -> None:
         base, partition, self.schedule = setting.base, setting.partition, schedule
-        self.density, self.before = 5.0, math.inf  # steps for each factor e of time; the last error
+        self.density, self.before = 5.0, math.inf  # steps for each factor e of time; the last gap
         end = self.schedule.duration
-        state = functools.partial(_at_rest, base)
-        base = dataclasses.replace(base, shift=1 / end, time=0.0, state=state, ridge=1e-13)
+        base = dataclasses.replace(
+            base, shift=1 / end, time=0.0, state=base.at_rest, ridge=rough_ridge(setting.tol)
+        )
         self.offset = base.scales.offset
         self.origin, self.end = schedule.earliest, end  # steps grow in proportion to origin + t
         if base.problem.dimension == 1:  # a step costs by the cell there, not by the sine
@@ -61,8 +61,9 @@ class March(Stage):
         """Shorten the steps, if the twins differ by far more than their residuals explain."""
         check = self.attempt.check
         explained = check.gain**2 * (check.twin_residual @ attention @ check.fineness**2)
-        stalled, self.before = 0.6 * self.before < self.error < 0.03, self.error
-        if (steps := bool(check.gap @ attention > 30 * explained)) or stalled:
+        gap = math.sqrt(check.gap @ attention)
+        stalled, self.before = 0.6 * self.before < gap < 0.1, gap
+        if (steps := bool(gap**2 > 30 * explained)) or stalled:
             self.density *= min(max((0.7 * reduction) ** (-1 / ORDER), 1.2), 2.0)
             self.origin /= 3
         return (steps and not stalled) or super().retune(attention, reduction, flux)
@@ -95,6 +96,9 @@ class March(Stage):
         solution, twin = (dataclasses.replace(s, exact=True) for s in (solution, twin))
         even, log = (weights.flatten() for weights in self.schedule.measures(sample))
         check, early = Check.of(solution, twin), times < self.schedule.earliest
+        # A leak acts only for as long as it lasts, which early on is briefly.
+        lasting = (3 * times / min(self.scales.diffusion_time / 9, self.end)).clamp(max=1)
+        check.residual.leak.mul_(lasting)
         return Attempt(self._history(windows[0]), solution, check, even, log, early)
 
     def _history(self, window: Window) -> History:
@@ -103,83 +107,65 @@ class March(Stage):
 
     def _march(self, operator: Operator, coarser: int) -> Window:
         times = self.schedule.steps(self.density * 0.7**coarser, self.origin, self.end)
-        system = self.system(operator, coarser)
-        x = [part.interior.x for part in system.parts]
-        samplers = [part.sampler() for part in system.parts]
-        values = [torch.cat([operator.initial(points) for points in x])]
+        stepper = Stepper(lambda step: self.system(step, coarser), operator)
+        slopes = [
+            _lagrange(times[max(k - ORDER, 0) : k + 1], times[k], rate=True)
+            for k in range(1, len(times))
+        ]
+        shifts = [slope[-1].item() for slope in slopes]
+        values = [stepper.jets(None)[:, 0, 0]]  # of u, at the last few steps
         size = self.size or max(values[0].std().item(), self.scales.spread)
-        steps: list[list[Tensor]] = []
-        for k in range(1, len(times)):
-            first = max(k - ORDER, 0)
-            slopes = torch.from_numpy(_lagrange(times[first : k + 1], times[k], rate=True))
-            memory, shift = -slopes[:-1] @ torch.stack(values[first:]), slopes[-1].item()
-            guess: State = functools.partial(_at_rest, operator)
-            if steps:
-                known = times[k - (3 if k > ORDER else 1) : k]
-                shares = torch.from_numpy(_lagrange(known, times[k]))[:, None]
-                cells = zip(*steps[-len(known) :], strict=True)
-                guess = self._state(system, [torch.cat(cell, 1) @ shares for cell in cells])
-            step = dataclasses.replace(operator, shift=shift, time=times[k])
-            for _ in range(8 if self.problem.nonlinear else 1):
-                system = self.system(dataclasses.replace(step, state=guess), coarser)
-                weights = system.solve(_targets(system, memory))
-                u = torch.cat([s @ w for s, w in zip(samplers, weights, strict=True)])[:, 0]
-                change = (u - guess(torch.cat(x))[:, 0, 0]).square().mean().sqrt()
-                guess = self._state(system, weights)
-                if change**2 <= 0.03 * self.density**-ORDER * max(size, u.std().item()) ** 2:
-                    break
-            steps.append(weights)
-            values.append(u)
-        return _window(system, times, steps, self.tol)
-
-    def _state(self, system: System, weights: list[Tensor]) -> State:
-        return Blend(((1.0, Patchwork(system.mosaic, tuple(weights), self.offset)),))
+        states: list[Tensor] = []
+        for k, slope in enumerate(slopes):
+            memory, guess = -torch.from_numpy(slope[:-1]) @ torch.stack(values), None
+            if states:  # the first steps may start from a jump, which extrapolation would repeat
+                count = 1 if k < ORDER else min(k - 1, ORDER + 1, stepper.calm + 1)
+                shares = _lagrange(times[k + 1 - count : k + 1], times[k + 1])
+                guess = torch.from_numpy(shares) @ torch.stack(states[-count:])
+            enough = 0.1 * self.density ** -(ORDER + 1) * max(size, values[-1].std().item())
+            state, u = stepper.step(guess, times[k + 1], shifts[k : k + 200], memory, enough)
+            states.append(state)
+            values = [*values[1 - ORDER :], u]
+        weights = torch.stack(states, 1).split(stepper.sizes)
+        return _window(stepper.system, times, weights, self.schedule.earliest, self.tol)
 
 
-def _at_rest(operator: Operator, x: Tensor) -> Tensor:
-    """The initial data as a state, with no slope or flux."""
-    jets = x.new_zeros(len(x), 1 + x.shape[1], 1 + x.shape[1])
-    jets[:, 0, 0] = operator.initial(x)
-    return jets
-
-
-def _targets(system: System, memory: Tensor) -> list[list[Tensor]]:
-    """The data of a step in which u_t = shift·u - memory."""
-    targets = [[block.target(None) for block in part.blocks] for part in system.parts]
-    pieces = memory.split([len(part.interior.x) for part in system.parts])
-    for part, target, piece in zip(system.parts, targets, pieces, strict=True):
-        target[0][:, 0, 0] += part.interior.rate * piece
-    return targets
-
-
-def _lagrange(nodes: np.ndarray, t: float, rate: bool = False) -> np.ndarray:
-    """The weights of values at `nodes` that give their polynomial at t, or its derivative."""
-    unit = abs(nodes - t).max() or 1.0
-    powers = ((nodes - t) / unit) ** np.arange(len(nodes))[:, None]
+def _lagrange(nodes: np.ndarray, t: Any, rate: bool = False) -> np.ndarray:
+    """The weights [..., n] of values at `nodes` [n] that give their polynomial at t, or its slope."""
+    offsets = nodes - np.asarray(t)[..., None]
+    unit = abs(offsets).max(-1, keepdims=True).clip(1e-300)
+    powers = (offsets / unit)[..., None, :] ** np.arange(len(nodes))[:, None]
     return np.linalg.solve(powers, np.eye(len(nodes))[int(rate)]) / unit**rate
 
 
-def _window(system: System, times: np.ndarray, steps: list[list[Tensor]], tol: float) -> Window:
+def _window(
+    system: System, times: np.ndarray, weights: Sequence[Tensor], earliest: float, tol: float
+) -> Window:
     """The steps' weights as a few shapes, with amplitudes interpolated between the steps."""
-    weights = [torch.cat(cell, 1) for cell in zip(*steps, strict=True)]
     values = torch.cat(
         [
             p.patch.jets(p.interior.x, w, False)[:, 0]
             for p, w in zip(system.parts, weights, strict=True)
         ]
     )
-    if not values.isfinite().all():
-        raise Diverged("the solution blows up")
-    u, flux = values[:, 0], values[:, 1:].flatten(0, 1)
-    values = torch.cat([part / part.norm().clamp(min=1e-300) for part in (u, flux)])
-    _, sizes, right = torch.linalg.svd(values, full_matrices=False)
-    right = right[: min(max(int((sizes > 1e-5 * tol).sum()), 1), MOST_SHAPES)].T
+    # The first steps' weights may be huge, and their rounding must not reach the later shapes.
+    early = int((times[1:] < earliest / 2).sum())
+    parts = [part for part in values.tensor_split([early], 2) if part.numel()]
+    right = torch.block_diag(*(_amplitudes(part, tol) for part in parts))
     slabs, known = Slabs(torch.from_numpy(times), ORDER + 1), times[1:]
     amplitudes = right.new_empty(*slabs.nodes.shape, right.shape[1])
-    for k, j in itertools.product(*map(range, slabs.nodes.shape)):
+    for k, nodes in enumerate(slabs.nodes.numpy()):
         # The first steps are of low order, and may start from a jump: join them with lines.
         count = ORDER + 1 if k >= ORDER else 2
         first = min(max(k - count // 2, 0), len(known) - count)
-        shares = _lagrange(known[first : first + count], slabs.nodes[k, j].item())
-        amplitudes[k, j] = torch.from_numpy(shares) @ right[first : first + count]
+        shares = _lagrange(known[first : first + count], nodes)
+        amplitudes[k] = torch.from_numpy(shares) @ right[first : first + count]
     return Window(system.mosaic, tuple(w @ right for w in weights), slabs, amplitudes)
+
+
+def _amplitudes(values: Tensor, tol: float) -> Tensor:
+    """Orthonormal columns [m, k] that span the course of u and σ, [N, 1 + d, m], over m steps."""
+    u, flux = values[:, 0], values[:, 1:].flatten(0, 1)
+    values = torch.cat([part / part.norm().clamp(min=1e-300) for part in (u, flux)])
+    _, sizes, right = torch.linalg.svd(values, full_matrices=False)
+    return right[: min(max(int((sizes > 1e-5 * tol).sum()), 1), MOST_SHAPES)].T

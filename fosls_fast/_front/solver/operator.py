@@ -49,5 +49,16 @@ class Operator:
         assert isinstance(self.problem, Heat)
         return evaluate(self.problem.initial, "initial", At(x)) - self.scales.offset
 
+    def at_rest(self, x: Tensor) -> Tensor:
+        """The initial data as a state, with no slope or flux."""
+        jets = x.new_zeros(len(x), 1 + x.shape[1], 1 + x.shape[1])
+        jets[:, 0, 0] = self.initial(x)
+        return jets
+
     def at(self, x: Tensor) -> At:
         return At(x, None if self.time is None else x.new_full((len(x),), self.time))
+
+
+def rough_ridge(tol: float) -> float:
+    """A transient's ridge. Rough data draw weights of 1/ridge, whose rounding must be below tol."""
+    return min(max(1e-3 * tol, 1e-14), 1e-11)

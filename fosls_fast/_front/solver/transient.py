@@ -20,7 +20,7 @@ from ..._lsq.slabs import Slabs
 from ..._results.patchwork import History, Window
 from .check import Check, Snapshots
 from .evolution import Evolution
-from .operator import Operator
+from .operator import Operator, rough_ridge
 from .resources import Exhausted
 from .schedule import Schedule
 from .stage import Attempt, Setting, Stage
@@ -72,10 +72,8 @@ class Span(Stage):
     def __init__(self, timeline: Timeline, start: float, end: float) -> None:
         self.timeline, self.start, self.end, self.first = timeline, start, end, False
         base, partition, resources, tol = timeline.setting
-        # Rough Krylov vectors draw weights of 1/ridge, whose rounding must stay below tol.
-        ridge = min(max(1e-3 * tol, 1e-14), 1e-11)
         shift = 2 / math.sqrt(start * end)
-        base = dataclasses.replace(base, shift=shift, ridge=ridge, time=end)
+        base = dataclasses.replace(base, shift=shift, ridge=rough_ridge(tol), time=end)
         super().__init__(Setting(base, partition.copy(), resources, tol))
 
     def measures(self, slabs: Slabs) -> tuple[Tensor, Tensor]:
