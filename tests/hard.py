@@ -4,7 +4,7 @@ import numpy as np
 import sympy as sp
 from cases import BUMP, SQUARE, _series, r1, r4
 from manufactured import Case, div, grad, numeric, steady, t, x, y, z
-from scipy.special import erf, j0, j1, jn_zeros
+from scipy.special import erf, exp1, j0, j1, jn_zeros
 from sympy import cos, exp, pi, sin
 
 import fosls_fast as ff
@@ -351,6 +351,21 @@ def cooling_cube():
     u = numeric(BUMP * sin(pi * z) * exp(-3 * pi**2 * t), 3, True)
     problem = ff.Heat(CUBE, 1.0, boundary=D(0), initial=lambda p: u(p, 0.0), duration=0.1)
     return Case(problem, 1e-4, u)
+
+
+def pumped_well(lo, insulated):
+    """Theis's drawdown round a well of 1/3,000 of the aquifer's width."""
+
+    def u(p, t):
+        return 50 - 0.75 * exp1((np.asarray(p) ** 2).sum(1) / (40 * np.asarray(t) + 1e-300))
+
+    aquifer = ff.Box(lo, [500, 500]) - ff.Disk([0, 0], 0.15, name="well")
+    walls = {"well": N(-0.01), **dict.fromkeys(insulated, N(0)), "rest": D(u)}
+    return Case(ff.Heat(aquifer, 1e-3, 1e-4, boundary=walls, initial=50, duration=86400), 1e-3, u)
+
+
+HARD["well_in_a_corner"] = lambda: pumped_well([0, 0], ("xmin", "ymin"))
+HARD["well_off_centre"] = lambda: pumped_well([-300, -500], ())
 
 
 def chequered(k):

@@ -150,7 +150,7 @@ class Builder:
             where = self.family.describe(values)
             try:
                 solver = self.family.solver(problem, SOLVES * self.tol, self.seed)
-                samples.append(Sample(values, problem, solver.converge(), self.offset))
+                samples.append(Sample(values, problem, solver.run(flux=False), self.offset))
             except NotConverged as error:
                 self.resources.check_time()
                 failure = Exhausted(f"the solve at {where} failed ({error})")

@@ -89,7 +89,7 @@ def outcome(seed, seconds):
         return kind, None
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 4, 5, 6, 7, 13, 15, 29, 74, 123])
+@pytest.mark.parametrize("seed", [0, 1, 2, 4, 5, 6, 7, 13, 15, 29, 74, 84, 123])
 def test_random_problem(seed):
     _, excess = outcome(seed, PATIENCE)
     assert excess is not None and excess <= 3
@@ -132,6 +132,15 @@ def limit_at_a_severe_corner(gaps):
         return steps[0] * steps[2] / steps[1] ** 2 - 1
 
     return brentq(bend, -0.5 * gaps[-1], 0.5 * gaps[-1])
+
+
+def test_a_weakly_cooled_fin_loses_no_heat_at_its_corners():
+    sink = ff.Polygon([(0, 0), (6, 0), (21, 0), (21, 25), (0, 25)], sides=["chip", "a", "a", "air", "a"])
+    sink = sink - ff.Box([1, 5], [9, 25], name="air") - ff.Box([11, 5], [19, 25], name="air")
+    walls = {"chip": ff.Neumann(0.25), "air": ff.Robin(2.5e-4, 25), "rest": ff.Neumann(0)}
+    solution = ff.solve(ff.Diffusion(sink, 1.0, boundary=walls), max_seconds=PATIENCE)
+    assert solution.outflow("air").item() == pytest.approx(1.5, rel=1e-4)
+    assert len(solution.field.mosaic.patches) < 40
 
 
 def test_a_source_with_no_exact_solution_matches_its_series():

@@ -5,7 +5,7 @@ import pytest
 import sympy as sp
 from cases import BUMP, SQUARE
 from manufactured import Case, contours, div, error, grad, numeric, steady, t, x, y
-from scipy.integrate import solve_ivp
+from scipy.integrate import solve_bvp, solve_ivp
 
 import fosls_fast as ff
 
@@ -95,6 +95,28 @@ def test_heat_transfer_coefficient_that_changes_in_time():
     walls = {"xmin": ff.Neumann(0), "xmax": wall}
     problem = ff.Heat(ROD, 1, boundary=walls, initial=lambda p: p.cos(), duration=1)
     assert solved(Case(problem, 1e-5, lambda p, t: np.cos(p[:, 0]) * np.exp(-t))) < 1e-5
+
+
+def test_a_quench_of_steel_matches_its_similarity_solution():
+    def k(u):
+        return 54 - (u - 273) / 30
+
+    # u and k u′ as functions of s = x/√t, while the far wall is not yet felt.
+    s = np.linspace(0, 0.04, 200)
+    profile = solve_bvp(
+        lambda s, v: np.stack([v[1], -2e6 * s * v[1]]) / k(v[0]),
+        lambda wall, far: [wall[0] - 300, far[0] - 1050],
+        s,
+        np.stack([1050 - 750 * np.exp(-300 * s), 1e7 * np.exp(-300 * s)]),
+        tol=1e-6,
+        max_nodes=10**5,
+    )
+    assert profile.success
+    walls = {"xmin": ff.Dirichlet(300), "xmax": ff.Neumann(0)}
+    law = ff.Nonlinear(lambda x, t, u: k(u))
+    problem = ff.Heat(ff.Interval(0, 0.05), law, 4e6, boundary=walls, initial=1050, duration=5)
+    case = Case(problem, 1e-3, lambda p, t: profile.sol(np.minimum(p[:, 0] / t**0.5, 0.04))[0])
+    assert solved(case) < 1e-3
 
 
 def test_radiative_cooling_matches_finite_volumes():

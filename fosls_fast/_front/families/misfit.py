@@ -57,7 +57,7 @@ class Misfit:
         problem = self.family.problem(values)
         self.readings.require_covered(problem)
         solver = self.family.solver(problem, tol, self.seed + final, share)
-        solution = solver.run() if final else solver.converge()
+        solution = solver.run(flux=final)
         # Iterations in time or in u stop at a part of tol, however good the partition is.
         error = max(solution.error_estimate, 0.03 * tol) * solver.verdict.size
         blur = self.doubt * float(norm(self.readings.weights)) * error

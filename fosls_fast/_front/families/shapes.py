@@ -144,7 +144,7 @@ class Shapes:
                 lo, hi = cell.cloud[:, axis].min(), cell.cloud[:, axis].max()
                 if hi - lo < 1e-10 * abs(np.array(partition.layout.domain.bounds)[:, axis]).max():
                     raise Exhausted("cells cannot be made smaller in float64")
-                nodes = [new for old in nodes for new in partition.split(old, axis, (lo + hi) / 2)]
+                nodes = partition.split_all(nodes, axis, (lo + hi) / 2)
             for cell in (c for new in nodes if new != node for c in partition.leaves[new]):
                 partition.levels[cell] = max(partition.levels[cell] - 2, 0)
         self._lay_tiles()

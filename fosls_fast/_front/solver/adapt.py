@@ -36,7 +36,10 @@ class Solver:
         problem, self.valid = guarded(problem, scales)
         self.problem, self.tol, self.resources = problem, tol, resources
         partition = first_partition(problem, tol, scales.anisotropy)
-        setting = Setting(Operator(problem, scales), partition, resources, tol)
+        # Huge amplitudes that cancel at the points would make a corner a source of heat.
+        setting = Setting(
+            Operator(problem, scales, mode_ridge=1e-3 * tol), partition, resources, tol
+        )
         self.timeline: Timeline | None = None
         self.stages: list[Stage]
         if not isinstance(problem, Heat):
@@ -49,12 +52,15 @@ class Solver:
         self.best: Solution | None = None
         self.errors: list[float] = []
 
-    def run(self) -> Solution:
-        self.converge()
-        return self._settle_flux()
+    def run(self, flux: bool = True) -> Solution:
+        """Meet `tol` in u and, unless `flux` is to be left as it comes, √tol in that."""
+        try:
+            self._converge()
+            return self._settle_flux() if flux else self._solution()
+        finally:  # a solver may outlive its run: in a fit, a traceback or a cycle
+            self.resources.clear()
 
-    def converge(self) -> Solution:
-        """Meet `tol` in u, and leave the flux as it comes."""
+    def _converge(self) -> None:
         try:
             self.resources.grace = GRACE
             for stage in self.stages:
@@ -63,7 +69,6 @@ class Solver:
             self._meet_tolerance()
         except Exhausted as stop:
             raise NotConverged(self._explain(str(stop)), self.best) from None
-        return self._solution()
 
     def _judge(self) -> Verdict:
         self.verdict = verdict = Verdict(self.stages)

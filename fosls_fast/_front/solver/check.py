@@ -168,12 +168,14 @@ class Check:
 def _noise(system: System) -> list[Tensor]:
     """The response to white noise. It is large where the rows barely determine something."""
     generator = torch.Generator().manual_seed(system.resources.seed)
-    return system.solve(
+    weights = system.solve(
         [
             [torch.randn(*b.b.shape, 8, generator=generator, dtype=b.b.dtype) for b in part.blocks]
             for part in system.parts
         ]
     )
+    system.release()  # this is their last use
+    return weights
 
 
 def _gain(echoes: Tensor) -> float:

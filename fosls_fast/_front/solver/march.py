@@ -131,7 +131,7 @@ class March(Stage):
 
 
 def _lagrange(nodes: np.ndarray, t: Any, rate: bool = False) -> np.ndarray:
-    """The weights [..., n] of values at `nodes` [n] that give their polynomial at t, or its slope."""
+    """The weights [..., n] of values at `nodes` that give their polynomial or its slope at t."""
     offsets = nodes - np.asarray(t)[..., None]
     unit = abs(offsets).max(-1, keepdims=True).clip(1e-300)
     powers = (offsets / unit)[..., None, :] ** np.arange(len(nodes))[:, None]

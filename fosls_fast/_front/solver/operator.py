@@ -25,6 +25,7 @@ class Operator:
     penalty: float = 0.0  # the weight of the least parallel flux
     shift: float = 0.0
     ridge: float = 1e-14
+    mode_ridge: float = 0.0  # the least ridge of the singular modes
     time: float | None = None
     state: State | None = None  # what a nonlinear problem is linearised about
 

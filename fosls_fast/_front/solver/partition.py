@@ -52,6 +52,10 @@ class Cell:
             return np.ones(len(x), dtype=bool)
         return self.layout.island(self.lo, self.hi, self.region, x) == self.island
 
+    def distance(self, point: np.ndarray) -> float:
+        """About how far a point outside the cell is from it."""
+        return float(np.linalg.norm(self.cloud - point, axis=1).min())
+
     def quadrature(self, n: int) -> tuple[np.ndarray, np.ndarray]:
         return self.layout.quadrature(self.lo, self.hi, self.region, n, self.island)
 
@@ -118,6 +122,10 @@ class Partition:
                 self.leaves[child] = cells
                 self.levels |= {c: level.get(c.region, min(level.values())) for c in cells}
         return [child for child in (first, first + 1) if child in self.leaves]
+
+    def split_all(self, nodes: Sequence[int], axis: int, cut: float) -> list[int]:
+        """`split` for each of several leaves."""
+        return [child for node in nodes for child in self.split(node, axis, cut)]
 
     def split_while(self, choose: Callable[[list[Cell]], tuple[int, float] | None]) -> None:
         """Split every box, and its parts, for which `choose` gives an axis and a cut."""

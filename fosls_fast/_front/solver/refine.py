@@ -56,6 +56,12 @@ def first_partition(problem: Problem, tol: float, anisotropy: float) -> Partitio
         return axis, float(cuts[(cost + 2 * (1.5 - clearance).clip(0, 0.6).sum(1)).argmin()])
 
     partition.split_while(choose)
+    # The heat stored near a tiny hole falls between a large cell's points, unseen by both twins.
+    for node, cells in list(partition.leaves.items()) if isinstance(problem, Heat) else ():
+        nodes = [node]
+        for axis in range(d):
+            for cut in sorted({cut for cell in cells for cut in _round_hole(cell, axis, 100)}):
+                nodes = partition.split_all(nodes, axis, cut)
     # Flux scales are tried a level lower, where the best one serves as the next level's twin.
     fine = tol < 1e-5 and anisotropy < 30
     level = (2, 3 - (len(partition.cells) > 3) + fine, 3 - (len(partition.cells) > 3))
@@ -112,7 +118,8 @@ def _layers(cell: Cell, x: np.ndarray, bending: np.ndarray, axis: int) -> list[f
 def divide(stage: Stage, wishes: dict[Cell, dict[int, list[float]]]) -> bool:
     """Split the boxes of these cells along the given axes; False if all are too small.
 
-    A cut goes at a break in the data, else where wished, else through a corner, else halfway.
+    A cut goes at a break in the data, else round a small hole, else where wished, else through a
+    corner, else halfway.
     """
     partition, operator = stage.partition, stage.attempt.solution.system.operator
     d, changed = stage.problem.dimension, False
@@ -127,11 +134,24 @@ def divide(stage: Stage, wishes: dict[Cell, dict[int, list[float]]]) -> bool:
             own = corners[((cell.lo <= corners) & (corners <= cell.hi)).all(1), axis]
             own = own[abs(own - (lo + hi) / 2) < 0.25 * (hi - lo)].tolist()
             breaks_, wished = _data_breaks(operator, cell, axis), wishes[cell][axis]
+            wished = _round_hole(cell, axis, 12) or wished
             best = min(breaks_ or own or [(lo + hi) / 2], key=lambda c: abs(c - (lo + hi) / 2))
             for cut in wished if wished and not breaks_ else [best]:
-                nodes = [child for node in nodes for child in partition.split(node, axis, cut)]
+                nodes = partition.split_all(nodes, axis, cut)
             changed = True
     return changed
+
+
+def _round_hole(cell: Cell, axis: int, ratio: float) -> list[float]:
+    """Cuts on either side of a circle or sphere whose radius is below 1/ratio of the cell."""
+    size = cell.extent.max()
+    for centre, radius in cell.layout.spheres:
+        if ratio * radius < size and cell.distance(centre) < 1.01 * radius:
+            reach = max(0.07 * size, 2.5 * radius)
+            cuts = centre[axis] + reach * np.array([-1, 1])
+            room = np.minimum(cuts - cell.lo[axis], cell.hi[axis] - cuts)
+            return cuts[room > reach / 2].tolist()
+    return []
 
 
 def _inner_faces(cells: list[Cell]) -> list[tuple[int, float]]:

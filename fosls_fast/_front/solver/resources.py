@@ -50,6 +50,10 @@ class Resources:
 
         return claim
 
+    def clear(self) -> None:
+        self._cache.clear()
+        self._bytes = 0
+
     def cached(
         self, key: Hashable, make: Callable[..., T], *arguments: Any, size: int = SMALL
     ) -> T:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -77,7 +78,7 @@ class Singularities:
             (centre, radius)
             for centre, radius in self.layout.spheres
             if radius * (1 - 1e-6)
-            < np.linalg.norm(cell.cloud - centre, axis=1).min()
+            < cell.distance(centre)
             < NEAR * np.linalg.norm(cell.extent) + radius / 2
         ]
         sources = [] if self.dormant else list(self._near_corners(cell, degree))
@@ -143,11 +144,13 @@ class Singularities:
         """In z an anisotropic disc is an ellipse, whose singularities lie between its foci."""
         conductivity = self.corners.tensor(cell.inside[0], cell.region)
         g, (values, vectors) = isotropic_axes(conductivity) / radius, np.linalg.eigh(conductivity)
-        count, focus = degree // 2 + 3, np.sqrt(1 - values[0] / values[1])
+        count = _useful_orders(cell, centre, radius, degree // 2 + 3)
+        focus = np.sqrt(1 - values[0] / values[1])
         orders = range(1, count + 1) if focus < 0.4 else ()
         terms = [(0j, 1, 0), *((complex(-n), 0, part) for n in orders for part in (0, 1))]
         yield Source(centre, g, conductivity, terms)
-        for s in np.cos(np.pi * (np.arange(2 * count) + 0.5) / (2 * count)) if not orders else ():
+        for k in () if orders else range(2 * count):
+            s = math.cos(math.pi * (k + 0.5) / (2 * count))
             pole = centre + s * focus * radius * vectors[:, 0]
             yield Source(pole, g, conductivity, [(-1, 0, 0), (-1, 0, 1)])
 
@@ -159,6 +162,18 @@ class Singularities:
         centres = centre + 0.3 * radius * np.concatenate([np.zeros((1, 3)), shell])
         resistivity = np.linalg.inv(self.corners.tensor(cell.inside[0], cell.region))
         return Poles(torch.from_numpy(centres), torch.from_numpy(resistivity))
+
+
+def _useful_orders(cell: Cell, centre: np.ndarray, radius: float, most: int) -> int:
+    """How many multipoles of a circle a cell needs, and its points can hold in check.
+
+    Sines stand in for the higher ones of a circle further off. Where a face passes a tiny circle,
+    a multipole would carry heat through it between the points.
+    """
+    nearest = max(cell.distance(centre), radius)
+    count = math.ceil(most / (1 + 1.5 * math.log(nearest / radius)))
+    beside = np.minimum(centre - cell.lo, cell.hi - centre).min() < 2 * radius
+    return min(count, int(200 * nearest / cell.extent.max())) if beside else count
 
 
 def _powers(sources: list[Source]) -> Powers:

@@ -29,11 +29,12 @@ class Steady(Stage):
         return field(equilibrium(self.system(operator)))
 
     def _attempt(self, operator: Operator) -> Attempt:
+        solution = None
         if self.problem.nonlinear:
             solution, operator = self._iterate(operator)
-        else:
-            solution = equilibrium(self.system(operator))
         twin = equilibrium(self.system(operator, coarser=1))
+        twin.system.release()
+        solution = solution or equilibrium(self.system(operator))
         self.surplus = [surplus(s.system) for s in (solution, twin) if s.system.floating]
         return Attempt(field(solution), solution, Check.of(solution, twin), ONE, ONE, ONE == 0)
 
@@ -57,6 +58,7 @@ class Steady(Stage):
                 return solution, dataclasses.replace(
                     operator, state=Blend(((1.0, field(solution)),))
                 )
+            system.release()
             # The rows' scales move with u, so the misfit need not fall: shorten the step only
             # while that pays.
             best: tuple[float, Blend, System] | None = None

@@ -134,15 +134,19 @@ class System:
         found = zip(self.parts, self._factors.solve(loads), strict=True)
         return [x if part.tie is None else part.tie.weights(x) for part, x in found]
 
+    def release(self) -> None:
+        """Drop the factors, so that no two systems' are held at once. The cache may keep some."""
+        self._factors = None
+
     def _factorise(self) -> Factorisation:
         claim = self.resources.account()
         anchor = max(self.parts, key=lambda p: p.collocator.gauge.scale * p.collocator.cell.volume)
         sizes = {}
         for part in self.parts:
             traces = sum(joint.weights.numel() for joint in part.joints)
-            columns = traces + part.patch.size - (part.tie.gains.numel() if part.tie else 0)
-            rows = len(part.own([block.b[..., None] for block in part.blocks])) + columns
-            claim(size := 8 * rows * columns)
+            own = part.patch.size - (part.tie.gains.numel() if part.tie else 0)
+            rows = len(part.own([block.b[..., None] for block in part.blocks]))
+            claim(size := Element.size(rows, own, traces))
             sizes[part, self.floating and part is anchor] = size
         elements = self.resources.cached_all({key: key for key in sizes}, self._elements, sizes)
         return Factorisation(elements, claim)
@@ -170,7 +174,9 @@ class System:
         matrices += [rows[pinned:walls], rows[:pinned], rows[walls:]]
         ties = [(joint.contact, joint.weights.flatten().to(device)) for joint in part.joints]
         matrix = part.tie.columns(torch.cat(matrices)) if part.tie else torch.cat(matrices)
-        return Element(matrix, ties, self.operator.ridge)
+        ridge = matrix.new_full(matrix.shape[1:], self.operator.ridge)
+        ridge[len(ridge) - sum(map(len, part.patch.modes)) :].clamp_(min=self.operator.mode_ridge)
+        return Element(matrix, ties, ridge)
 
     def _part(
         self,
@@ -229,5 +235,5 @@ def _rim_points(patch: Patch, degree: int) -> int:
     """
     d, modes = len(patch.centre), sum(map(len, patch.modes))
     if d < 3:
-        return _inner_points(degree, d) + modes // 3
+        return _inner_points(degree, d) + modes // 5
     return degree + round((modes / 5) ** 0.5)

@@ -52,6 +52,8 @@ class Timeline:
             raise Exhausted("the first instants are too sharp to resolve")
         new = Span(self, old.start / RATIO, old.start)
         new.partition, new.size = old.partition.copy(), old.size
+        # As exactly as the old one from the outset, or their mismatch would be blamed on that.
+        new.attempt, new.error = old.attempt, old.error
         old.first, new.first = False, True
         self.stages.insert(0, new)
         new.advance()
@@ -99,7 +101,9 @@ class Span(Stage):
             [self.start * (self.end / self.start) ** steps, self.timeline.schedule.edges]
         )
         edges = torch.cat([edges[edges < self.end], edges.new_tensor([self.end])]).unique()
-        windows = [self._evolve(s, Slabs(edges, order - i)) for i, s in enumerate(systems)]
+        coarse = self._evolve(systems[1], Slabs(edges, order - 1))
+        systems[1].release()
+        windows = self._evolve(systems[0], Slabs(edges, order)), coarse
         fits = [[self._fit(operator, part) for part in system.parts] for system in systems]
         edges = windows[0].slabs.edges
         edges = edges[edges >= (0 if self.first else self.start)]
@@ -166,11 +170,26 @@ class Span(Stage):
 
         return self.resources.cached((part.interior, "fit", self.first), fit, self.first)
 
+    @property
+    def least_factor(self) -> float:
+        """What the times before the window leave wrong does not fall with its own residual.
+
+        The window before shows how much that is, beside the gap to the twin.
+        """
+        gap = math.sqrt(self.attempt.check.gap[0]) + 1e-300
+        return max(super().least_factor, min(2 * self._jump(self.attempt) / gap, 4.0))
+
     def drift(self, attempt: Attempt) -> float:
         """How far the window starts from where the one before ends, beyond what twins explain.
 
         Under the wrong flux scale both twins lose their heat before the window begins.
         """
+        # The earlier window counts for less in the even measure, so it may rightly be this far off.
+        allowed = math.sqrt(RATIO) * self.tol * self.size + 3 * math.sqrt(attempt.check.gap[0])
+        return max(self._jump(attempt) - allowed, 0.0)
+
+    def _jump(self, attempt: Attempt) -> float:
+        """The RMS jump in u from the window before, less what that one may be wrong by."""
         if self.first:
             return 0.0
         stages = self.timeline.stages
@@ -181,13 +200,10 @@ class Span(Stage):
             x, w = (torch.cat([getattr(p.interior, k) for p in parts]) for k in ("x", "w"))
             t = w.new_full((len(w),), self.start)
             jump = w @ (attempt.field(x, t) - before.field(x, t))[:, 0].square() / w.sum()
-            gaps = attempt.check.gap[0].sqrt() + before.check.gap[-3:].max().sqrt()
-            return (jump.sqrt() - 3 * gaps).item()
+            return (jump.sqrt() - 3 * before.check.gap[-3:].max().sqrt()).item()
 
         key = weakref.ref(attempt.check), weakref.ref(before.check)
-        # The earlier window counts for less in the even measure, so it may rightly be this far off.
-        allowed = math.sqrt(RATIO) * self.tol * self.size
-        return max(self.resources.cached(key, measure) - allowed, 0.0)
+        return self.resources.cached(key, measure)
 
     def attend(self, weights: Tensor) -> Tensor:
         """What the patches miss of the initial data counts at all times."""

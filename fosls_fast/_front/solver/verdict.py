@@ -97,7 +97,10 @@ def _share(stage: Stage, attention: Tensor, flux_attention: Tensor) -> Share:
     floor = FLOOR * check.gain * math.sqrt(by_cell @ check.fineness**2)
     if stage.ill_scaled:  # what the rows barely see does not improve as the residual does
         factor, floor = max(factor, 1.0), max(floor, 0.1 * check.gain * residual)
-    # So does a source that the points sum wrongly, as a twin may by luck not.
+    if stage.problem.dimension == 1 and attempt.solution.times is None:
+        # On a line the error has so few modes that both twins may well hit on the same one.
+        floor = max(floor, 0.1 * check.gain * residual)
+    # A source that the points sum wrongly sets one too, as a twin may by luck not show it.
     floor = max(floor, check.gain * math.sqrt(check.residual.leak**2 @ attention))
     error = max(min(factor * gap, gap + check.gain * residual), floor)
     error = max(error, stage.drift(attempt) * math.sqrt(attention.sum()))
