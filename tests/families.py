@@ -77,5 +77,41 @@ def cooling(x, t, h):
     return np.cos(np.outer(x, w)) * np.exp(-np.outer(t, w**2)) @ amplitudes
 
 
+def mound(x, t, k):
+    """Barenblatt's spreading mound of groundwater, the solution of `aquifer(k)`."""
+    t = 1 + np.asarray(t)
+    return 2 * t ** (-1 / 3) - np.asarray(x)[:, 0] ** 2 / (6 * k * t)
+
+
+def aquifer(k, wall=None):
+    """A conductivity of k·u, with the data of the mound for the k of `wall`."""
+    held = ff.Dirichlet(lambda x, t: mound(x, t, wall or k))
+    return ff.Heat(
+        ROD,
+        ff.Nonlinear(lambda x, t, u: k * u),
+        boundary={"xmin": ff.Neumann(0.0), "xmax": held},
+        initial=lambda x: mound(x, 0.0, wall or k),
+        duration=1.0,
+    )
+
+
+def bar(h):
+    """`slab` across both axes, so that u is the product of two of its solutions."""
+    boundary = {"xmin": ff.Neumann(0.0), "ymin": ff.Neumann(0.0), "rest": ff.Robin(h, 0.0)}
+    return ff.Heat(SQUARE, 1.0, boundary=boundary, initial=1.0, duration=1.0)
+
+
+def swell(x, k):
+    """The solution of `block(k)`."""
+    x, y, z = np.asarray(x).T
+    return np.exp(x / k**0.5) * np.cos(y) + z
+
+
+def block(k, wall=None):
+    """A cube that conducts k times as well along x, held as `swell` for the k of `wall`."""
+    held = ff.Dirichlet(lambda x: swell(x, wall or k))
+    return ff.Diffusion(ff.Box([0] * 3, [1] * 3), np.diag([k, 1, 1]), boundary=held)
+
+
 def sensors(n=50, dimension=2, seed=0):
     return np.random.default_rng(seed).uniform(0.05, 0.95, (n, dimension))

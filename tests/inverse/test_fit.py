@@ -5,7 +5,22 @@ import math
 import numpy as np
 import pytest
 import torch
-from families import ANGLE, ROD, SQUARE, K, bump, cooling, plasma, sensors, slab
+from families import (
+    ANGLE,
+    ROD,
+    SQUARE,
+    K,
+    aquifer,
+    bar,
+    block,
+    bump,
+    cooling,
+    mound,
+    plasma,
+    sensors,
+    slab,
+    swell,
+)
 
 import fosls_fast as ff
 
@@ -45,6 +60,30 @@ def test_a_robin_coefficient_from_a_transient():
     x, t = sensors().T
     result = ff.fit(slab, {"h": 20}, x, cooling(x, t, 2.0), t=t)
     assert result.parameters["h"] == pytest.approx(2, rel=1e-6)
+
+
+def test_a_nonlinear_transient():
+    x, t = sensors().T
+    result = ff.fit(
+        lambda k: aquifer(k, 0.5), {"k": 1}, x, mound(x[:, None], t, 0.5), t=t, tol=1e-3
+    )
+    assert result.parameters["k"] == pytest.approx(0.5, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_transient_in_the_plane():
+    points = sensors(dimension=3)
+    x, y, t = points.T
+    values = cooling(x, t, 2.0) * cooling(y, t, 2.0)
+    result = ff.fit(bar, {"h": 10}, points[:, :2], values, t=t, tol=1e-3)
+    assert result.parameters["h"] == pytest.approx(2, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_problem_in_space():
+    x = sensors(dimension=3)
+    result = ff.fit(lambda k: block(k, 4.0), {"k": 3}, x, swell(x, 4.0), tol=1e-3)
+    assert result.parameters["k"] == pytest.approx(4, rel=1e-3)
 
 
 def test_one_thermocouple_with_noise():

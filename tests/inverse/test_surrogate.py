@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from families import ROD, SQUARE, channel, cooling, slab, wave
+from families import ROD, SQUARE, aquifer, bar, block, channel, cooling, mound, slab, swell, wave
 
 import fosls_fast as ff
 
@@ -108,6 +108,25 @@ def test_an_inclusion_over_six_decades():
     model, x = ff.surrogate(problem, {"k": (1e-3, 1e3)}, 1e-3), ff.sample(SQUARE, 3000).numpy()
     for k in np.geomspace(1e-3, 1e3, 17):
         assert error(model(x, k=k), exact(x, k)) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_nonlinear_transient():
+    x, t = np.random.default_rng(0).random((2, 1000))
+    model = ff.surrogate(aquifer, {"k": (0.5, 2)}, 1e-3)
+    assert error(model(x, t, k=0.77), mound(x[:, None], t, 0.77)) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_transient_in_the_plane():
+    x, y, t = np.random.default_rng(0).uniform(1e-4, 1, (3, 1000))
+    u = ff.surrogate(bar, {"h": (1, 3)}, 1e-3)(np.c_[x, y], t, h=1.7)
+    assert error(u, cooling(x, t, 1.7) * cooling(y, t, 1.7)) < 1e-3
+
+
+def test_a_problem_in_space():
+    x = np.random.default_rng(0).random((1000, 3))
+    assert error(ff.surrogate(block, {"k": (1, 9)}, 1e-3)(x, k=2.3), swell(x, 2.3)) < 1e-3
 
 
 def test_a_transient(transient):

@@ -135,7 +135,9 @@ def limit_at_a_severe_corner(gaps):
 
 
 def test_a_weakly_cooled_fin_loses_no_heat_at_its_corners():
-    sink = ff.Polygon([(0, 0), (6, 0), (21, 0), (21, 25), (0, 25)], sides=["chip", "a", "a", "air", "a"])
+    sink = ff.Polygon(
+        [(0, 0), (6, 0), (21, 0), (21, 25), (0, 25)], sides=["chip", "a", "a", "air", "a"]
+    )
     sink = sink - ff.Box([1, 5], [9, 25], name="air") - ff.Box([11, 5], [19, 25], name="air")
     walls = {"chip": ff.Neumann(0.25), "air": ff.Robin(2.5e-4, 25), "rest": ff.Neumann(0)}
     solution = ff.solve(ff.Diffusion(sink, 1.0, boundary=walls), max_seconds=PATIENCE)

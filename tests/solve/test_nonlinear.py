@@ -6,6 +6,7 @@ import sympy as sp
 from cases import BUMP, SQUARE
 from manufactured import Case, contours, div, error, grad, numeric, steady, t, x, y
 from scipy.integrate import solve_bvp, solve_ivp
+from scipy.special import erf
 
 import fosls_fast as ff
 
@@ -95,6 +96,24 @@ def test_heat_transfer_coefficient_that_changes_in_time():
     walls = {"xmin": ff.Neumann(0), "xmax": wall}
     problem = ff.Heat(ROD, 1, boundary=walls, initial=lambda p: p.cos(), duration=1)
     assert solved(Case(problem, 1e-5, lambda p, t: np.cos(p[:, 0]) * np.exp(-t))) < 1e-5
+
+
+def test_a_brief_pulse_in_a_nonlinear_source_is_not_stepped_over():
+    source = ff.Nonlinear(lambda x, t, u: -u * 300 * (-(((t - 0.7) / 1e-3) ** 2)).exp())
+    problem = ff.Heat(
+        ROD,
+        0.1,
+        source=source,
+        boundary=ff.Neumann(0),
+        initial=lambda p: (np.pi * p).cos(),
+        duration=1,
+    )
+
+    def exact(p, t):
+        lost = 0.15 * np.pi**0.5 * (1 + erf((t - 0.7) / 1e-3))
+        return np.cos(np.pi * p[:, 0]) * np.exp(-0.1 * np.pi**2 * t - lost)
+
+    assert solved(Case(problem, 1e-3, exact)) < 1e-3
 
 
 def test_a_quench_of_steel_matches_its_similarity_solution():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from ..._lsq.slabs import Slabs
 from ..._physics.scales import Scales
 from ..._problems.conditions import Robin
-from ..._problems.data import At, evaluate
+from ..._problems.conductivity import Conductivity, eigenpairs, is_nonlinear
+from ..._problems.data import At, evaluate, varies
 from ..._problems.problems import Heat
 
 SCAN = 8192  # times at which the data are searched for pulses
@@ -35,7 +37,7 @@ class Schedule:
             problem.duration,
             earliest_time(problem.duration, scales),
         )
-        scans = list(_scan(problem))
+        scans = list(_scan(problem, scales))
         self.steady_operator = all((v == v[0]).all() for is_h, v in scans if is_h)
         edges, pending = [0], [(0, SCAN)] if scans else []
         samples = torch.cat([values for _, values in scans] or [torch.empty(0)], -1)
@@ -70,24 +72,36 @@ class Schedule:
         return np.interp(np.linspace(0, grid, len(times)), np.arange(len(times)), times)
 
 
-def _scan(problem: Heat) -> Iterator[tuple[bool, Tensor]]:
+def _scan(problem: Heat, scales: Scales) -> Iterator[tuple[bool, Tensor]]:
     """Each datum that is a function, at a few points and all times, and whether it is Robin's h."""
     times = (torch.arange(SCAN, dtype=torch.float64) + 0.5) / SCAN * problem.duration
     layout = problem.layout
 
-    def scan(datum: object, name: str, points: np.ndarray) -> Tensor:
-        assert callable(datum)
+    # Off the given values, at which a term such as h(t)·(u - ambient) would vanish.
+    u = scales.most + 0.1 * (scales.spread or abs(scales.offset) or 1.0)
+
+    def scan(datum: Callable[[At], Tensor], points: np.ndarray) -> Tensor:
         x = torch.tensor(np.unique(points, axis=0))
-        values = evaluate(datum, name, At(x.repeat(SCAN, 1), times.repeat_interleave(len(x))))
+        t = times.repeat_interleave(len(x))
+        values = datum(At(x.repeat(SCAN, 1), t, torch.full_like(t, u)))
         return values.reshape(SCAN, -1) / values.abs().max().clamp(min=1e-300)
 
     for region in layout.present:
-        if callable(source := problem.media[region].source):
+        medium, data = problem.media[region], []
+        if varies(medium.source):
+            data.append(partial(evaluate, medium.source, "source"))
+        if is_nonlinear(medium.conductivity):  # no other kind sees the time
+            data.append(partial(_conductivities, medium.conductivity))
+        for datum in data:
             inside, _ = layout.quadrature(*problem.domain.bounds, region, 4)
-            yield False, scan(source, "source", inside[:: len(inside) // 16 + 1])
+            yield False, scan(datum, inside[:: len(inside) // 16 + 1])
     for facet in layout.sample_boundary(8 * len(problem.boundary), 0):
         condition = problem.boundary[str(facet.side)]
-        for name, datum in vars(condition).items():
-            if callable(datum):
-                values = scan(datum, f"{type(condition).__name__}'s {name}", facet.x)
-                yield isinstance(condition, Robin) and name == "h", values
+        for name, value in vars(condition).items():
+            if varies(value):
+                datum = partial(evaluate, value, f"{type(condition).__name__}'s {name}")
+                yield isinstance(condition, Robin) and name == "h", scan(datum, facet.x)
+
+
+def _conductivities(conductivity: Conductivity, at: At) -> Tensor:
+    return eigenpairs(conductivity, at).values
