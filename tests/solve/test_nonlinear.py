@@ -116,6 +116,16 @@ def test_a_brief_pulse_in_a_nonlinear_source_is_not_stepped_over():
     assert solved(Case(problem, 1e-3, exact)) < 1e-3
 
 
+def test_a_source_that_switches_at_half_time_and_at_the_end():
+    source = ff.Nonlinear(lambda x, t, u: (np.pi * x[:, 0]).cos() * (t % 1 < 0.5) - u)
+    problem = ff.Heat(ROD, np.pi**-2, source=source, boundary=ff.Neumann(0), initial=0, duration=1)
+
+    def exact(p, t):
+        return np.cos(np.pi * p[:, 0]) * (np.exp(-2 * (t - 0.5).clip(0)) - np.exp(-2 * t)) / 2
+
+    assert solved(Case(problem, 1e-3, exact)) < 1e-3
+
+
 def test_a_quench_of_steel_matches_its_similarity_solution():
     def k(u):
         return 54 - (u - 273) / 30

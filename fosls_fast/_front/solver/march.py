@@ -96,9 +96,12 @@ class March(Stage):
         solution, twin = (dataclasses.replace(s, exact=True) for s in (solution, twin))
         even, log = (weights.flatten() for weights in self.schedule.measures(sample))
         check, early = Check.of(solution, twin), times < self.schedule.earliest
-        # A leak acts only for as long as it lasts, which early on is briefly.
-        lasting = (3 * times / min(self.scales.diffusion_time / 9, self.end)).clamp(max=1)
+        # A residual acts only for as long as it lasts, which after a sudden change is briefly.
+        age, gain = self.density * windows[0].slabs.width_at(times), max(check.gain, 1)
+        lasting = (3 * age / min(gain * self.scales.diffusion_time / 9, self.end)).clamp(max=1)
         check.residual.leak.mul_(lasting)
+        for squares in check.residual.squares, check.twin_residual:
+            squares.mul_(lasting.clamp(min=1 / gain).square())
         return Attempt(self._history(windows[0]), solution, check, even, log, early)
 
     def _history(self, window: Window) -> History:
@@ -123,7 +126,10 @@ class March(Stage):
                 shares = _lagrange(times[k + 1 - count : k + 1], times[k + 1])
                 guess = torch.from_numpy(shares) @ torch.stack(states[-count:])
             enough = 0.1 * self.density ** -(ORDER + 1) * max(size, values[-1].std().item())
-            state, u = stepper.step(guess, times[k + 1], shifts[k : k + 200], memory, enough)
+            time = times[k + 1] * (
+                1 - 1e-14
+            )  # data that switch as a step ends come too late for it
+            state, u = stepper.step(guess, time, shifts[k : k + 200], memory, enough)
             states.append(state)
             values = [*values[1 - ORDER :], u]
         weights = torch.stack(states, 1).split(stepper.sizes)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..._lsq.slabs import Slabs
 from ..._physics.scales import Scales
@@ -18,6 +19,7 @@ from ..._problems.data import At, evaluate, varies
 from ..._problems.problems import Heat
 
 SCAN = 8192  # times at which the data are searched for pulses
+Course = Callable[[Tensor], Tensor]  # times [m] to a datum at a few points, [m, q]
 
 
 def earliest_time(duration: float, scales: Scales, slower: float = 1.0) -> float:
@@ -37,7 +39,12 @@ class Schedule:
             problem.duration,
             earliest_time(problem.duration, scales),
         )
-        scans = list(_scan(problem, scales))
+        times = (torch.arange(SCAN, dtype=torch.float64) + 0.5) / SCAN * self.duration
+        self._courses = list(_courses(problem, scales))
+        scans = [(is_h, course(times)) for is_h, course in self._courses]
+        scans = [(is_h, v / v.abs().max().clamp(min=1e-300)) for is_h, v in scans]
+        # For each datum, the times of the scan after which it leaps.
+        self._leaps = [times[:-1][_leaps(values)] for _, values in scans]
         self.steady_operator = all((v == v[0]).all() for is_h, v in scans if is_h)
         edges, pending = [0], [(0, SCAN)] if scans else []
         samples = torch.cat([values for _, values in scans] or [torch.empty(0)], -1)
@@ -61,30 +68,60 @@ class Schedule:
         kept = torch.linspace(0, len(edges) - 1, min(len(edges), 32)).round().long()
         return Slabs(torch.cat([edges[kept], edges.new_tensor([start])]).unique(), 2)
 
+    @cached_property
+    def jumps(self) -> np.ndarray:
+        """The times at which a datum is switched, found by halving the scan's intervals."""
+        found = [torch.empty(0, dtype=torch.float64)]
+        for (_, course), t in zip(self._courses, self._leaps, strict=True):
+            for k in range(1, 24) if len(t) else ():
+                step = self.duration / SCAN / 2**k
+                before, middle, after = (course(t + i * step) for i in range(3))
+                t = (
+                    t
+                    + step * ((after - middle).norm(dim=1) > (middle - before).norm(dim=1)).double()
+                )
+            found.append(t)
+        return torch.cat(found).unique().numpy()
+
     def steps(self, density: float, origin: float, end: float) -> np.ndarray:
-        """Times from 0 to `end`: `density` for each factor e in origin + t, more for busy data."""
+        """Times from 0 to `end`: `density` for each factor e in origin + t, more for busy data.
+
+        The step across a jump is of first order, so it shrinks as the error of the others does.
+        """
         edges = np.append(self.edges.numpy(), self.duration)
-        widths, times = np.minimum(np.diff(edges), self.duration / 3), [0.0]
+        starts, stops = np.append(edges[:-1], self.jumps), np.append(edges[1:], self.jumps)
+        widths = np.minimum(stops - starts, self.duration / 3)
+        widths[len(edges) - 1 :] = self.duration * max(0.03 / density**3, 1e-9)
+        times = [0.0]
         while times[-1] < end:
-            away = np.maximum(edges[:-1] - times[-1], times[-1] - edges[1:]).clip(0)
+            away = np.maximum(starts - times[-1], times[-1] - stops).clip(0)
             times.append(times[-1] + min(origin + times[-1], (widths + away).min()) / density)
         grid = np.interp(end, times[-2:], [len(times) - 2, len(times) - 1])
         return np.interp(np.linspace(0, grid, len(times)), np.arange(len(times)), times)
 
 
-def _scan(problem: Heat, scales: Scales) -> Iterator[tuple[bool, Tensor]]:
-    """Each datum that is a function, at a few points and all times, and whether it is Robin's h."""
-    times = (torch.arange(SCAN, dtype=torch.float64) + 0.5) / SCAN * problem.duration
+def _leaps(values: Tensor) -> Tensor:
+    """Which steps between the rows of `values`, at most 1 in size, dwarf those beside them."""
+    steps = pad(values.diff(dim=0).abs().amax(1), (1, 1))
+    return steps[1:-1] > 0.01 + 10 * torch.maximum(steps[:-2], steps[2:])
+
+
+def _courses(problem: Heat, scales: Scales) -> Iterator[tuple[bool, Course]]:
+    """Each datum that may change in time, at a few points, and whether it is Robin's h."""
     layout = problem.layout
 
     # Off the given values, at which a term such as h(t)·(u - ambient) would vanish.
     u = scales.most + 0.1 * (scales.spread or abs(scales.offset) or 1.0)
 
-    def scan(datum: Callable[[At], Tensor], points: np.ndarray) -> Tensor:
+    def scan(datum: Callable[[At], Tensor], points: np.ndarray) -> Course:
         x = torch.tensor(np.unique(points, axis=0))
-        t = times.repeat_interleave(len(x))
-        values = datum(At(x.repeat(SCAN, 1), t, torch.full_like(t, u)))
-        return values.reshape(SCAN, -1) / values.abs().max().clamp(min=1e-300)
+
+        def course(times: Tensor) -> Tensor:
+            t = times.repeat_interleave(len(x))
+            at = At(x.repeat(len(times), 1), t, torch.full_like(t, u))
+            return datum(at).reshape(len(times), -1)
+
+        return course
 
     for region in layout.present:
         medium, data = problem.media[region], []
