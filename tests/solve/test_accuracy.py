@@ -134,15 +134,17 @@ def limit_at_a_severe_corner(gaps):
     return brentq(bend, -0.5 * gaps[-1], 0.5 * gaps[-1])
 
 
-def test_a_weakly_cooled_fin_loses_no_heat_at_its_corners():
-    sink = ff.Polygon(
-        [(0, 0), (6, 0), (21, 0), (21, 25), (0, 25)], sides=["chip", "a", "a", "air", "a"]
-    )
-    sink = sink - ff.Box([1, 5], [9, 25], name="air") - ff.Box([11, 5], [19, 25], name="air")
-    walls = {"chip": ff.Neumann(0.25), "air": ff.Robin(2.5e-4, 25), "rest": ff.Neumann(0)}
-    solution = ff.solve(ff.Diffusion(sink, 1.0, boundary=walls), max_seconds=PATIENCE)
-    assert solution.outflow("air").item() == pytest.approx(1.5, rel=1e-4)
-    assert len(solution.field.mosaic.patches) < 40
+def test_weakly_cooled_fins_lose_no_heat_at_their_corners():
+    outline = [(0, 0), (15, 0), (27, 0), (42, 0), (42, 25), (0, 25)]
+    sink = ff.Polygon(outline, sides=["board", "chip", "board", "air", "air", "air"])
+    for left in (2, 12, 22, 32):
+        sink -= ff.Box([left, 5], [left + 8, 25], name="air")
+    walls = {"chip": ff.Neumann(0.25), "air": ff.Robin(2.5e-4, 25), "board": ff.Neumann(0)}
+    spreader = ff.Material(ff.Box([11, 0], [31, 2]), 2.0)
+    problem = ff.Diffusion(sink, 1.0, boundary=walls, materials=[spreader])
+    solution = ff.solve(problem, max_seconds=PATIENCE)
+    assert solution.outflow("air").item() == pytest.approx(3, rel=1e-4)
+    assert len(solution.field.mosaic.patches) < 70  # chasing a leak takes twice as many
 
 
 def test_a_source_with_no_exact_solution_matches_its_series():
