@@ -22,6 +22,7 @@ from .families.family import Family, interval, named, tolerance
 from .families.misfit import Misfit, Point
 from .families.readings import Readings
 from .families.unknowns import Unknowns
+from .solver.resources import solving
 
 MOST_PARAMETERS = 100
 
@@ -82,7 +83,7 @@ def fit(
     first = np.array([number(value, f"start[{name!r}]") for name, value in start.items()])
     limits, tol = _limits(bounds, start, first), tolerance(tol)
     family = Family(make_problem, start, max_seconds)
-    with torch.no_grad():
+    with solving():
         readings = Readings(family.problem(first), x, values, t, noise)
         misfit = Misfit(family, readings, Unknowns(family, first, limits), whole(seed, "seed", 0))
         try:

@@ -10,7 +10,7 @@ from .._problems.data import number
 from .._problems.problems import Problem
 from .._results.solution import Solution
 from .solver.adapt import Solver
-from .solver.resources import Resources
+from .solver.resources import Resources, solving
 
 
 def solve(
@@ -31,7 +31,7 @@ def solve(
             why and where, and carries the best solution found.
         ValueError: if the data are invalid, or have no steady state.
     """
-    with torch.inference_mode(False), torch.no_grad():
+    with solving():
         return prepare(problem, tol, seed, device, max_seconds).run()
 
 

@@ -19,7 +19,7 @@ from .families.family import Family, interval, named, same_geometry, tolerance
 from .families.regression import Regression, Series, logarithmic
 from .families.samples import Sample
 from .families.shapes import Shapes
-from .solver.resources import Exhausted, Resources
+from .solver.resources import Exhausted, Resources, solving
 
 MOST_SOLVES = (500, 2500, 5000)  # for 1, 2 and 3 parameters
 # Parts of tol: for a direct solve, for the mosaic and slabs, and for the worst check.
@@ -54,7 +54,7 @@ def surrogate(
             raise ValueError(f"ranges[{name!r}] must be finite, got {pair}")
         parameters.append(Parameter(name, low, high, math.inf))
     family = Family(make_problem, ranges, max_seconds)
-    with torch.no_grad():
+    with solving():
         builder = Builder(family, tuple(parameters), tolerance(tol), whole(seed, "seed", 0))
         try:
             return builder.run()

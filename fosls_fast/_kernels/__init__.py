@@ -5,7 +5,7 @@ from .batch import Batch, Seeds
 from .jets import Jet, jet
 from .network import MLP, Layers, Sine
 from .operations import features, gram, jacobian, push, residuals, squares
-from .threads import side_by_side
+from .threads import one_thread, side_by_side, threads_for
 
 __all__ = [
     "MLP",
@@ -19,8 +19,10 @@ __all__ = [
     "gram",
     "jacobian",
     "jet",
+    "one_thread",
     "push",
     "residuals",
     "side_by_side",
     "squares",
+    "threads_for",
 ]

@@ -15,6 +15,8 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from .._kernels import threads_for
+
 Traces = dict[Hashable, int]  # the size of each group of trace unknowns, in column order
 TALL = 1.5  # rows to a column, beyond which a remainder is worth reducing to a triangle
 
@@ -30,13 +32,14 @@ class Front:
         (rows, columns), self.own, self.shared = matrix.shape, own, shared
         tall = rows - own > TALL * (columns - own) or own == columns
         panel = matrix if tall else matrix[:, :own].T.clone().T
-        self.factors, self.tau = torch.geqrf(panel, out=(panel, panel.new_empty(0)))
-        self.kept = len(self.tau) if tall else rows
-        if tall:
-            self.top, self.remainder = panel[:own, own:], panel[own : self.kept, own:].triu()
-        else:
-            rest = torch.ormqr(panel, self.tau, matrix[:, own:], transpose=True)
-            self.top, self.remainder = rest[:own].clone(), rest[own:]
+        with threads_for(2 * matrix.numel() * panel.shape[1]):
+            self.factors, self.tau = torch.geqrf(panel, out=(panel, panel.new_empty(0)))
+            self.kept = len(self.tau) if tall else rows
+            if tall:
+                self.top, self.remainder = panel[:own, own:], panel[own : self.kept, own:].triu()
+            else:
+                rest = torch.ormqr(panel, self.tau, matrix[:, own:], transpose=True)
+                self.top, self.remainder = rest[:own].clone(), rest[own:]
 
     @property
     def nbytes(self) -> int:

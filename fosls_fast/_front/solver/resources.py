@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
+
+from ..._kernels import one_thread
 
 S = TypeVar("S")
 T = TypeVar("T")
 FACTOR_BYTES = 4 << 30  # the QR factors of one system
 CACHE_BYTES = 1 << 30
 SMALL = 16384  # the bytes counted for an entry of no stated size
+
+
+@contextmanager
+def solving() -> Iterator[None]:
+    """The state of torch that the solver runs in, whatever its caller's."""
+    with torch.inference_mode(False), torch.no_grad(), one_thread():
+        yield
 
 
 class Exhausted(Exception):  # noqa: N818

@@ -16,14 +16,13 @@ from ..._problems.problems import Problem
 from ..._results.solution import Accuracy, Field, NotConverged, outflows
 from .adapt import Solver
 from .refine import refine
-from .resources import Exhausted, Resources
+from .resources import Exhausted, Resources, solving
 from .schedule import earliest_time
 
 CPU = torch.device("cpu")
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
+@solving()
 def flux_scale(problem: Problem) -> float:
     """The conductivity S at which the flux is S·∇u, from cheap trial solves if Λ is anisotropic."""
     solver = Solver(problem, 1e-3, Resources(0, CPU, math.inf))
@@ -40,8 +39,7 @@ def flux_scale(problem: Problem) -> float:
     return scales.weakest ** (1 - exponent) * scales.strongest**exponent
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
+@solving()
 def assess(problem: Problem, field: Field) -> Accuracy:
     """How far a field is from a solution that `solve` makes at least ten times as accurate.
 
