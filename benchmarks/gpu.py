@@ -107,11 +107,12 @@ def check(session):
 def warm_caches(session, cases):
     """Compile the peers side by side. The last case needs half the card, so it goes one by one."""
     session.begin("compile")
+    peers = [method for method in session.options.methods if method in PEERS]
     workers = max(1, min(8, len(os.sched_getaffinity(0)) // 2))
     settings = {"needed": False, "OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
     with ThreadPoolExecutor(workers) as light, ThreadPoolExecutor(1) as heavy:
         for case in sorted(cases, key=lambda case: -int(case.split("x")[0])):
-            for peer in PEERS:
+            for peer in peers:
                 pool = heavy if case == cases[-1] else light
                 pool.submit(session.steps, f"compile-{peer}-{case}", peer, [case], **settings)
 
@@ -120,7 +121,7 @@ def time_steps(session, cases):
     session.begin("time")
     record = session.options.out / "steps.jsonl"
     record.write_text("")
-    for method in METHODS:
+    for method in session.options.methods:
         session.steps(f"time-{method}", method, cases, "--record", record)
     return [json.loads(line) for line in record.read_text().splitlines()]
 
@@ -166,6 +167,7 @@ def main():
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--tf32", action="store_true", help="allow plain TF32 to every method")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS, help="to time")
     parser.add_argument("--patience", type=float, default=1, help="multiplies the time limits")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():

@@ -25,7 +25,7 @@ def flatten(batches: Sequence[Batch]) -> tuple[list[Tensor | None], list[int]]:
     return tensors, plan
 
 
-def _spread(flat: Tensor, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+def spread(flat: Tensor, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
     """Views of a flat gradient in the shapes of the wanted `tensors`; None for the others."""
     sizes = [tensor.numel() for tensor, want in zip(tensors, wanted, strict=True) if want]
     pieces = iter(flat.unsafe_split_with_sizes(sizes))  # cheaper than views that autograd tracks
@@ -101,7 +101,7 @@ class Push(torch.autograd.Function):
         flat, pulled = ops.call(
             "pull", tensors, codes, wanted, inward, streams, coefficients, plan, cotangent
         )
-        return None, None, None, None, pulled if inward else None, *_spread(flat, tensors, wanted)
+        return None, None, None, None, pulled if inward else None, *spread(flat, tensors, wanted)
 
 
 def _push_with_autograd(
@@ -128,7 +128,7 @@ class Squares(torch.autograd.Function):
         flattened: tuple[list[Tensor | None], list[int]],
         *tensors: Tensor,
     ) -> Tensor:
-        ctx.codes, ctx.batches = codes, batches
+        ctx.codes, ctx.batches, ctx.spent = codes, batches, False
         ctx.wanted = wanted = list(ctx.needs_input_grad[3:])
         loss, gradient = ops.call("squares", tensors, codes, wanted, *flattened)
         ctx.save_for_backward(gradient, *tensors)
@@ -136,6 +136,11 @@ class Squares(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.spent:  # by `DirectLoss`
+            raise RuntimeError(
+                "Trying to backward through the graph a second time; pass retain_graph=True to "
+                "the first backward()"
+            )
         gradient, *tensors = ctx.saved_tensors
         if torch.is_grad_enabled():
 
@@ -143,7 +148,7 @@ class Squares(torch.autograd.Function):
                 return reference.squares(Layers.from_ops(tensors, ctx.codes), ctx.batches)
 
             return None, None, None, *_through_twin(twin, tensors, ctx.wanted, cotangent)
-        return None, None, None, *_spread(gradient * cotangent, tensors, ctx.wanted)
+        return None, None, None, *spread(gradient * cotangent, tensors, ctx.wanted)
 
 
 def apply(function: type[torch.autograd.Function], *arguments: Any) -> Any:

@@ -1,0 +1,92 @@
+"""`backward()` without the autograd engine, for a loss whose gradient is known already.
+
+The engine would only hand that gradient to the parameters, yet on a GPU its trip takes several
+times as long as a small step's kernels. Whatever could tell the difference goes through the engine.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .autograd import spread
+
+_grad_fn = Tensor.grad_fn.__get__  # type: ignore[union-attr]
+
+
+class DirectLoss(Tensor):
+    """What `Squares` returns, with a shorter `backward`. Operations on it give plain tensors."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _exposed = False  # whether its node has been handed out, and so may have hooks
+
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
+        self._exposed = True
+        return _grad_fn(self)
+
+    def backward(self, *arguments: Any, **options: Any) -> None:
+        node = _grad_fn(self)
+        if torch.compiler.is_compiling() or any(
+            [argument is not None for argument in (*arguments, *options.values())]
+        ):
+            return super().backward(*arguments, **options)
+        if self._exposed or self._backward_hooks or self.retains_grad or _is_watched(node):
+            return super().backward()
+        gradient, *tensors = node.saved_tensors
+        if not all([_is_plain(t) for t, want in zip(tensors, node.wanted, strict=True) if want]):
+            return super().backward()
+        for tensor, part in zip(tensors, spread(gradient, tensors, node.wanted), strict=True):
+            if part is None:
+                continue
+            if tensor.grad is None:
+                tensor.grad = part if part.ndim == 1 else part.detach()  # the engine's are no views
+            else:
+                tensor.grad.detach().add_(part)
+        node.spent, node.batches = True, None
+        gradient.set_()  # or a list of past losses would keep every gradient
+        return None
+
+    def __format__(self, spec: str) -> str:
+        return format(self.detach(), spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return super().__repr__().replace(type(self).__name__, "tensor", 1)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def _is_watched(node: Any) -> bool:
+    """Whether more than the parameters may depend on a backward pass from `node`."""
+    if getattr(node, "spent", True) or torch.is_anomaly_enabled():  # or changed in place
+        return True
+    # Hooks on a parameter's own node cannot be listed. But the node dies with its last user, so
+    # whoever has hooked it holds it: DistributedDataParallel, or a reference in Python.
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return True
+    return _most_references(node) > _unheld()
+
+
+def _most_references(node: Any) -> int:
+    return max([sys.getrefcount(edge[0]) for edge in node.next_functions if edge[0] is not None])
+
+
+@functools.cache
+def _unheld() -> int:
+    """The references to a parameter's node that nobody holds, which vary with torch and Python."""
+    with torch.inference_mode(False), torch.enable_grad():
+        return _most_references(torch.ones((), device="cpu", requires_grad=True).neg().grad_fn)
+
+
+def _is_plain(parameter: Tensor) -> bool:
+    return (
+        parameter.is_leaf
+        and parameter.requires_grad
+        and parameter.is_contiguous()
+        and parameter.grad_dtype is parameter.dtype
+        and not parameter._backward_hooks
+        and not parameter._post_accumulate_grad_hooks
+    )
