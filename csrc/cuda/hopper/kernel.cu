@@ -27,7 +27,7 @@ class Tile : public Ends<float, true> {
   }
 
   FOSLS_DEVICE void run() const {
-    if (threadIdx.x == 0) prefetch_rows();
+    if (thread() == 0) prefetch_rows();
     read_seeds();
     __syncthreads();
     const Slots z = forward();
@@ -49,7 +49,7 @@ class Tile : public Ends<float, true> {
   FOSLS_DEVICE Thin thin(bool output) const {
     const int inputs = stage(0).inputs;
     return {(output ? out() : seeds()) + quarter() * own_rows(),
-            operand(2) + output * inputs * units() + threadIdx.x / 4 * 2,
+            operand(2) + output * inputs * units() + thread() / 4 * 2,
             output ? stage(last()).outputs : inputs, extent_.thin_stride};
   }
 
@@ -91,14 +91,6 @@ class Tile : public Ends<float, true> {
     if (next + part_.each <= part_.points) prefetch(part_.streams + next * each, part_.each * each);
   }
 
-  // What the backward sweep reads after layer l. A deep network's sums do not all fit in L2.
-  FOSLS_DEVICE void prefetch_layer(int l) const {
-    const Stage& layer = stage(l);
-    prefetch(stash(l - 1), part_size(units()));
-    if (first()) return;
-    prefetch(gradient(layer.packed_weight_at()), padded(layer.inputs) * padded(layer.outputs));
-  }
-
   // Calls emit(row, c, value) for each entry of wide Wᵀ. The warps' parts meet in `scratch`.
   template <class Emit>
   FOSLS_DEVICE void contract(const Thin& layer, const Slots& wide, float* scratch,
@@ -136,17 +128,16 @@ class Tile : public Ends<float, true> {
         h = activate(l, jets).value().slots();
       });
       if (l + 1 == last()) break;
-      // Global memory is asked well before a product, which would wait for it with its weights.
       const Stage& next = stage(l + 1);
       Weights weights(weight(l + 1), seat(), job_.copies, next.outputs, next.inputs);
       offset = bias(l + 1);
+      store_tile<kExact>(operand(l % 2), nullptr, seat(), h);
+      publish();
       if (job_.backward) {
         each_vector(l, [&](float* there, int n) {
           store(there, Four{{z.at[n], z.at[n + 1], z.at[n + 2], z.at[n + 3]}});
         });
       }
-      store_tile<kExact>(operand(l % 2), nullptr, seat(), h);
-      publish();
       z = weights.times<kExact>(operand(l % 2));
     }
     if (job_.operation != Operation::pull) {
@@ -160,7 +151,7 @@ class Tile : public Ends<float, true> {
   // Calls body(there, n) with the place in the stash of each four of the thread's numbers.
   template <class Body>
   FOSLS_DEVICE void each_vector(int l, Body&& body) const {
-    float* const mine = stash(l) + threadIdx.x / 32 * 16 * kRows + threadIdx.x % 32 * 4;
+    float* const mine = stash(l) + thread() / 32 * 16 * kRows + thread() % 32 * 4;
 #pragma unroll
     for (int n = 0; n < 2 * kSlots; n += 4) body(mine + 32 * n, n);
   }
@@ -194,7 +185,7 @@ class Tile : public Ends<float, true> {
     Slots g = thin(true).expand(), h;
 #pragma unroll 1
     for (int l = last() - 1;; --l) {
-      if (threadIdx.x == 0 && l > 0) prefetch_layer(l);
+      if (thread() == 0 && l > 0) prefetch(stash(l - 1), part_size(units()));
       float values[2] = {};
       with_jets(extent_.count, z, [&](auto jets) {
         const auto activated = activate(l, jets);
@@ -216,14 +207,14 @@ class Tile : public Ends<float, true> {
       if (l == 0) break;
       Weights weights(weight(l) + job_.shape.size, seat(), job_.copies, layer.inputs,
                       layer.outputs);
+      __syncthreads();
+      store_tile<kExact>(operand(0), operand(1), seat(), g);
+      publish();
       each_vector(l - 1, [&](const float* there, int n) {
         const Four four = load(there);
 #pragma unroll
         for (int i = 0; i < 4; ++i) z.at[n + i] = four[i];
       });
-      __syncthreads();
-      store_tile<kExact>(operand(0), operand(1), seat(), g);
-      publish();
       g = weights.times<kExact>(operand(0));
     }
     differentiate_thin(false, g);

@@ -17,9 +17,9 @@ struct Seat {
   int copy, unit;  // the first of its two units, in that copy of the network
 
   FOSLS_DEVICE explicit Seat(int copies) {
-    const unsigned index = threadIdx.x;
+    const int index = thread();
     warp = index / 32, g = index % 32 / 4, t = index % 4;
-    copy = index / 64 * (copies - 1), unit = 16 * (warp - 2 * copy) + 2 * g;
+    copy = copies == 2 ? warp / 2 : 0, unit = 16 * (warp - 2 * copy) + 2 * g;
   }
 };
 
@@ -28,7 +28,7 @@ FOSLS_DEVICE int units() { return blockDim.x / 2; }
 // Lanes that differ in the bit `mask` add up their first 2 kHalf values, and each keeps half.
 template <int kHalf>
 FOSLS_DEVICE void fold(float* values, int mask) {
-  const bool upper = threadIdx.x & mask;
+  const bool upper = thread() & mask;
 #pragma unroll
   for (int i = 0; i < kHalf; ++i) {
     const float kept = upper ? values[kHalf + i] : values[i];
@@ -40,7 +40,7 @@ FOSLS_DEVICE void fold(float* values, int mask) {
 FOSLS_DEVICE void deposit_pair(float* sum, float (&pair)[2], bool first) {
   fold<1>(pair, 1);
   const float total = pair[0] + exchange(pair[0], 2);
-  if (sum && threadIdx.x % 4 < 2) deposit(sum + threadIdx.x % 4, total, first);
+  if (sum && thread() % 4 < 2) deposit(sum + thread() % 4, total, first);
 }
 
 // A thin array from the thread's first row on, with the thread's weights for its columns.
@@ -87,7 +87,7 @@ struct Thin {
       for (int i = 0; i < kSlots; ++i) sums[i] = w.x * wide.at[2 * i] + w.y * wide.at[2 * i + 1];
       fold<12>(sums, 16), fold<6>(sums, 8), fold<3>(sums, 4);
 #pragma unroll
-      for (int i = 0; i < 3; ++i) emit(threadIdx.x % 32 / 4 * 3 + i, c, sums[i]);
+      for (int i = 0; i < 3; ++i) emit(thread() % 32 / 4 * 3 + i, c, sums[i]);
     }
   }
 

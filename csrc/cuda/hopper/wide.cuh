@@ -26,27 +26,16 @@ struct Terms {
 
 // Describes a right operand: `across` and `down` are the bytes from one block of 8 rows by 16 bytes
 // to the next. With the 128-byte swizzle, the 16 bytes at c of row r lie at c ^ r.
-struct Descriptor {
-  unsigned low, high;
+FOSLS_DEVICE std::uint64_t describe(const float* data, unsigned across, unsigned down,
+                                    bool swizzled) {
+  const unsigned first = shared_address(data) / 16 + (across / 16 << 16);
+  return std::uint64_t{down / 16 | unsigned(swizzled) << 30} << 32 | first;
+}
 
-  FOSLS_DEVICE Descriptor(const float* data, unsigned across, unsigned down, bool swizzled)
-      : low(shared_address(data) / 16 + (across / 16 << 16)),
-        high(down / 16 | unsigned(swizzled) << 30) {}
-
-  // That of the operand which begins so many numbers further on.
-  FOSLS_DEVICE std::uint64_t at(unsigned offset) const {
-    return std::uint64_t{high} << 32 | (low + offset / 4);
-  }
-};
-
-// d = a bᵀ, where b begins at `start` and each step lies `stride` after the last. Tensor cores
-// round their sums towards zero, so the small terms come first.
-template <int kSize, int kCount, bool kExact>
-FOSLS_DEVICE void run_wgmma(float (&d)[kSize], Terms<kCount, kExact>& a, Descriptor start,
-                            int stride) {
-  Descriptor second = start;
-  second.low += part_size(units()) / 4;
-  const auto b = [&](int step, bool low) { return (low ? second : start).at(step * stride); };
+// d = a bᵀ, where b(step, low) describes a term of b. Tensor cores round their sums towards zero,
+// so the small terms come first.
+template <int kSize, int kCount, bool kExact, class B>
+FOSLS_DEVICE void run_wgmma(float (&d)[kSize], Terms<kCount, kExact>& a, B&& b) {
   pin(a.high);
   if (kExact) pin(a.low);
   begin_wgmma();
@@ -115,7 +104,10 @@ class Weights {
       Terms<16, kExact> a(ahead_);
       fetch(block + 1);
       float d[2 * kSlots];
-      run_wgmma(d, a, {x + block * 32 * kRows, 16, 1024, true}, 8);
+      run_wgmma(d, a, [&](int step, bool low) {
+        return describe(x + low * part_size(units()) + block * 32 * kRows, 16, 1024, true) +
+               2 * step;
+      });
       if (!owns(block)) continue;
 #pragma unroll
       for (int n = 0; n < 2 * kSlots; ++n) y.at[n] += d[n / 4 * 4 + n % 2 * 2 + n / 2 % 2];
@@ -151,23 +143,22 @@ FOSLS_DEVICE void wide_gradient(float* sum, bool first, const Seat& seat, const 
   const int own = padded(layer.outputs) / 32;
   sum += (seat.unit / 16 * own - seat.copy) * 512 + 16 * seat.g + 4 * seat.t;
   const int end = seat.unit < padded(layer.inputs) ? seat.copy + own : 0;
-#pragma unroll
-  for (int block = 0; block < kWidest / 32; block += 2) {
-    if (block >= own) break;
+#pragma unroll 1
+  for (int block = 0; block < own; block += 2) {
     float d[32];
-    run_wgmma(d, a, {dz + block * 32 * kRows, 128, 32 * kRows, false}, 64);
+    run_wgmma(d, a, [&](int step, bool low) {
+      return describe(dz + low * part_size(units()) + block * 32 * kRows, 128, 32 * kRows, false) +
+             16 * step;
+    });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (block + half < seat.copy || block + half >= end) continue;
-      const auto add = [&](bool start) {
 #pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const float* four = d + 16 * half + 4 * j;
-          deposit(sum + (block + half) * 512 + 128 * j,
-                  Quad<float>{{four[0], four[1], four[2], four[3]}}, start);
-        }
-      };
-      first ? add(true) : add(false);  // one branch, not four
+      for (int j = 0; j < 4; ++j) {
+        const float* four = d + 16 * half + 4 * j;
+        deposit(sum + (block + half) * 512 + 128 * j,
+                Quad<float>{{four[0], four[1], four[2], four[3]}}, first);
+      }
     }
   }
 }
