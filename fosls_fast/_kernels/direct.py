@@ -21,6 +21,7 @@ class DirectLoss(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     _exposed = False  # whether its node has been handed out, and so may have hooks
+    _stream: int | None
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
@@ -34,6 +35,8 @@ class DirectLoss(Tensor):
         ):
             return super().backward(*arguments, **options)
         if self._exposed or self._backward_hooks or self.retains_grad or _is_watched(node):
+            return super().backward()
+        if self._stream != _current_stream(self):  # the engine orders the two
             return super().backward()
         gradient, *tensors = node.saved_tensors
         if not all([_is_plain(t) for t, want in zip(tensors, node.wanted, strict=True) if want]):
@@ -57,6 +60,18 @@ class DirectLoss(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def direct(loss: Tensor) -> Tensor:
+    """`loss`, fresh from `Squares`, as a `DirectLoss`."""
+    if not torch.compiler.is_compiling() and type(loss) is Tensor:
+        loss.__class__ = DirectLoss
+        loss._stream = _current_stream(loss)  # type: ignore[attr-defined]
+    return loss
+
+
+def _current_stream(like: Tensor) -> int | None:
+    return torch._C._cuda_getCurrentRawStream(like.device.index) if like.is_cuda else None
 
 
 def _is_watched(node: Any) -> bool:

@@ -9,7 +9,7 @@ from . import cuda, ops, reference
 from .autograd import Push, Squares, apply, flatten, take_apart
 from .backend import is_fused
 from .batch import Batch, Seeds
-from .direct import DirectLoss
+from .direct import direct
 from .network import Layers, activation_code
 
 
@@ -91,10 +91,7 @@ def squares(layers: Layers, batches: Sequence[Batch], backend: str = "auto") -> 
         parts = [b.rows(push(layers, b.seeds, backend)).square().sum() for b in batches]
         return torch.stack(parts).sum()
     if _is_traced(*layers.tensors):
-        loss = apply(Squares, layers.codes, tuple(batches), (rows, plan), *layers.tensors)
-        if not torch.compiler.is_compiling() and type(loss) is Tensor:
-            loss.__class__ = DirectLoss
-        return loss
+        return direct(apply(Squares, layers.codes, tuple(batches), (rows, plan), *layers.tensors))
     return ops.squares(layers.tensors, layers.codes, [False] * len(layers.tensors), rows, plan)[0]
 
 

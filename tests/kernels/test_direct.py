@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fosls_fast._kernels import backend_info, squares
+from fosls_fast._kernels import backend_info, direct, squares
 
 from .truth import shaped_case
 
@@ -26,6 +26,14 @@ def test_a_plain_backward_skips_the_engine(case, monkeypatch):
     monkeypatch.setattr(torch.autograd, "backward", None)
     loss_of(case).backward()
     assert all(parameter.grad.any() for parameter in case.net.parameters())
+
+
+def test_a_backward_on_another_stream_takes_the_engine(case, monkeypatch):
+    loss, calls = loss_of(case), []
+    monkeypatch.setattr(direct, "_current_stream", lambda like: 7)
+    monkeypatch.setattr(torch.autograd, "backward", lambda root, *_, **__: calls.append(root))
+    loss.backward()
+    assert len(calls) == 1
 
 
 def plain(case, backward, seen):
