@@ -16,7 +16,7 @@ import torch
 S = TypeVar("S")
 T = TypeVar("T")
 _BODY = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
-_FLOPS = 2e8  # the least work for each thread of one operation
+_FLOPS = 2e7  # the least work for each thread of one operation
 _reserve = ContextVar("reserve", default=1)  # the threads that `one_thread` holds back
 
 

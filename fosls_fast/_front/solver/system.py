@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._kernels import side_by_side
+from ..._kernels import side_by_side, threads_for
 from ..._lsq.frontal import Element, Factorisation
 from ..._lsq.patch import Patch, Tie, sine_layer
 from ..._problems.conditions import Dirichlet
@@ -154,7 +154,8 @@ class System:
     def _elements(self, keys: list[tuple[Part, bool]]) -> list[Element]:
         if self.resources.device.type != "cpu":
             return [self._element(*key) for key in keys]
-        return side_by_side(lambda key: self._element(*key), keys)  # a small QR threads poorly
+        with threads_for(sum(part.patch.size**3 for part, _ in keys)):  # a lone one takes them all
+            return side_by_side(lambda key: self._element(*key), keys)  # a small QR threads poorly
 
     def _element(self, part: Part, pinned: bool) -> Element:
         self.resources.check_time()
