@@ -39,7 +39,8 @@ class DirectLoss(Tensor):
         if self._stream != _current_stream(self):  # the engine orders the two
             return super().backward()
         gradient, *tensors = node.saved_tensors
-        if not all([_is_plain(t) for t, want in zip(tensors, node.wanted, strict=True) if want]):
+        edges = zip(tensors, node.next_functions, strict=True)
+        if not all([_is_plain(tensor, edge) for tensor, (edge, _) in edges if edge is not None]):
             return super().backward()
         for tensor, part in zip(tensors, spread(gradient, tensors, node.wanted), strict=True):
             if part is None:
@@ -96,9 +97,10 @@ def _unheld() -> int:
         return _most_references(torch.ones((), device="cpu", requires_grad=True).neg().grad_fn)
 
 
-def _is_plain(parameter: Tensor) -> bool:
+def _is_plain(parameter: Tensor, accumulator: Any) -> bool:
+    """Not so a tensor that is no leaf, or the copy that checkpointing or offloading gives back."""
     return (
-        parameter.is_leaf
+        getattr(accumulator, "variable", None) is parameter
         and parameter.requires_grad
         and parameter.is_contiguous()
         and parameter.grad_dtype is parameter.dtype

@@ -5,8 +5,9 @@ import io
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
-from fosls_fast._kernels import backend_info, direct, squares
+from fosls_fast._kernels import Layers, backend_info, direct, squares
 
 from .truth import shaped_case
 
@@ -98,6 +99,20 @@ def tied_frozen_and_transposed(case, backward, seen):
     seen.append(torch.tensor(case.net[0].weight.grad.stride()))
 
 
+def checkpointed_or_offloaded(case, backward, seen):
+    backward(checkpoint(lambda: loss_of(case), use_reentrant=False))
+    for pack in (torch.clone, torch.detach, lambda tensor: tensor):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            loss = loss_of(case)
+        backward(loss)
+
+
+def computed_weights(case, backward, seen):
+    layers = case.layers
+    layers = Layers([2 * weight for weight in layers.weights], layers.biases, layers.activations)
+    backward(squares(layers, [case.batch], "fused"))
+
+
 def hooked_parameter(case, backward, seen):
     case.net[0].weight.register_hook(lambda gradient: 2 * gradient)
     backward(loss_of(case))
@@ -126,7 +141,7 @@ def hooked_loss(case, backward, seen):
 
 PROGRAMS = [plain, kept, accumulated, retained, twice, stale, weighted, changed_in_place]
 PROGRAMS += [tied_frozen_and_transposed, hooked_parameter, hooked_after_accumulation]
-PROGRAMS += [hooked_accumulator, hooked_loss]
+PROGRAMS += [hooked_accumulator, hooked_loss, checkpointed_or_offloaded, computed_weights]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
