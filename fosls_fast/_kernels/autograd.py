@@ -128,7 +128,7 @@ class Squares(torch.autograd.Function):
         flattened: tuple[list[Tensor | None], list[int]],
         *tensors: Tensor,
     ) -> Tensor:
-        ctx.codes, ctx.batches, ctx.spent = codes, batches, False
+        ctx.codes, ctx.batches = codes, batches
         ctx.wanted = wanted = list(ctx.needs_input_grad[3:])
         loss, gradient = ops.call("squares", tensors, codes, wanted, *flattened)
         ctx.save_for_backward(gradient, *tensors)
@@ -136,7 +136,7 @@ class Squares(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.spent:  # by `DirectLoss`
+        if ctx.batches is None:  # `DirectLoss` has used the gradient up
             raise RuntimeError(
                 "Trying to backward through the graph a second time; pass retain_graph=True to "
                 "the first backward()"

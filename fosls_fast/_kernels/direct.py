@@ -29,19 +29,26 @@ class DirectLoss(Tensor):
         return _grad_fn(self)
 
     def backward(self, *arguments: Any, **options: Any) -> None:
+        plain = all([argument is None for argument in (*arguments, *options.values())])
+        if not (plain and not torch.compiler.is_compiling() and self._hand_over()):
+            super().backward(*arguments, **options)
+
+    def _hand_over(self) -> bool:
+        """Add the gradient to each parameter's `grad`; False if the engine must do it."""
         node = _grad_fn(self)
-        if torch.compiler.is_compiling() or any(
-            [argument is not None for argument in (*arguments, *options.values())]
-        ):
-            return super().backward(*arguments, **options)
-        if self._exposed or self._backward_hooks or self.retains_grad or _is_watched(node):
-            return super().backward()
+        if getattr(node, "batches", None) is None:  # used up, or changed in place
+            return False
+        if self._exposed or self._backward_hooks or self.retains_grad:
+            return False
         if self._stream != _current_stream(self):  # the engine orders the two
-            return super().backward()
+            return False
+        edges = node.next_functions
+        if torch.is_anomaly_enabled() or _may_be_hooked(edges):
+            return False
         gradient, *tensors = node.saved_tensors
-        edges = zip(tensors, node.next_functions, strict=True)
-        if not all([_is_plain(tensor, edge) for tensor, (edge, _) in edges if edge is not None]):
-            return super().backward()
+        pairs = zip(tensors, edges, strict=True)
+        if not all([_is_plain(tensor, edge) for tensor, (edge, _) in pairs if edge is not None]):
+            return False
         for tensor, part in zip(tensors, spread(gradient, tensors, node.wanted), strict=True):
             if part is None:
                 continue
@@ -49,9 +56,9 @@ class DirectLoss(Tensor):
                 tensor.grad = part if part.ndim == 1 else part.detach()  # the engine's are no views
             else:
                 tensor.grad.detach().add_(part)
-        node.spent, node.batches = True, None
+        node.batches = None
         gradient.set_()  # or a list of past losses would keep every gradient
-        return None
+        return True
 
     def __format__(self, spec: str) -> str:
         return format(self.detach(), spec)
@@ -75,26 +82,27 @@ def _current_stream(like: Tensor) -> int | None:
     return torch._C._cuda_getCurrentRawStream(like.device.index) if like.is_cuda else None
 
 
-def _is_watched(node: Any) -> bool:
-    """Whether more than the parameters may depend on a backward pass from `node`."""
-    if getattr(node, "spent", True) or torch.is_anomaly_enabled():  # or changed in place
-        return True
-    # Hooks on a parameter's own node cannot be listed. But the node dies with its last user, so
-    # whoever has hooked it holds it: DistributedDataParallel, or a reference in Python.
+def _may_be_hooked(edges: Any) -> bool:
+    """Whether the parameters' own nodes may have hooks, which cannot be listed.
+
+    A node dies with its last user, so whoever has hooked one holds it: DistributedDataParallel, or
+    a reference in Python.
+    """
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return True
-    return _most_references(node) > _unheld()
+    return _most_references(edges) > _unheld()
 
 
-def _most_references(node: Any) -> int:
-    return max([sys.getrefcount(edge[0]) for edge in node.next_functions if edge[0] is not None])
+def _most_references(edges: Any) -> int:
+    return max([sys.getrefcount(edge[0]) for edge in edges if edge[0] is not None])
 
 
 @functools.cache
 def _unheld() -> int:
     """The references to a parameter's node that nobody holds, which vary with torch and Python."""
     with torch.inference_mode(False), torch.enable_grad():
-        return _most_references(torch.ones((), device="cpu", requires_grad=True).neg().grad_fn)
+        control = torch.ones((), device="cpu", requires_grad=True).neg()
+        return _most_references(_grad_fn(control).next_functions)
 
 
 def _is_plain(parameter: Tensor, accumulator: Any) -> bool:

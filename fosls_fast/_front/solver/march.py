@@ -126,9 +126,8 @@ class March(Stage):
                 shares = _lagrange(times[k + 1 - count : k + 1], times[k + 1])
                 guess = torch.from_numpy(shares) @ torch.stack(states[-count:])
             enough = 0.1 * self.density ** -(ORDER + 1) * max(size, values[-1].std().item())
-            time = times[k + 1] * (
-                1 - 1e-14
-            )  # data that switch as a step ends come too late for it
+            # Data that switch as a step ends come too late for it.
+            time = times[k + 1] * (1 - 1e-14)
             state, u = stepper.step(guess, time, shifts[k : k + 200], memory, enough)
             states.append(state)
             values = [*values[1 - ORDER :], u]

@@ -76,10 +76,8 @@ class Schedule:
             for k in range(1, 24) if len(t) else ():
                 step = self.duration / SCAN / 2**k
                 before, middle, after = (course(t + i * step) for i in range(3))
-                t = (
-                    t
-                    + step * ((after - middle).norm(dim=1) > (middle - before).norm(dim=1)).double()
-                )
+                later = (after - middle).norm(dim=1) > (middle - before).norm(dim=1)
+                t = t + step * later.double()
             found.append(t)
         return torch.cat(found).unique().numpy()
 
