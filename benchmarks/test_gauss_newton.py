@@ -10,7 +10,7 @@ import fosls_fast as ff
 from benchmarks import peers
 from benchmarks.test_step import as_task, make_loss
 from fosls_fast._kernels import Layers
-from fosls_fast._lsq.marquardt import BEND, PROBE
+from fosls_fast._training.marquardt import BEND, PROBE
 
 DAMPING = 1.0  # enough for the first step to be accepted, so that all do the same work
 

@@ -2,16 +2,9 @@
 
 from ._front.fit import Fit, fit
 from ._front.load import load
-from ._front.losses.custom import Residual, ResidualLoss
-from ._front.losses.eigenframe import EigenframeLoss
-from ._front.losses.fosls import FoslsLoss
-from ._front.losses.heat import HeatLoss
 from ._front.plot import plot
-from ._front.pretrain import pretrain
-from ._front.sampling import sample, sample_boundary
 from ._front.solve import solve
 from ._front.surrogate import surrogate
-from ._front.train import History, train
 from ._kernels import MLP, Jet, Sine, backend_info, jet
 from ._physics.given import Ansatz
 from ._problems.conditions import Dirichlet, Neumann, Periodic, Radiation, Robin
@@ -23,6 +16,13 @@ from ._problems.points import Grid
 from ._problems.problems import Diffusion, Heat, Material
 from ._results.solution import NotConverged, Solution
 from ._results.surrogate import Surrogate
+from ._training.losses.custom import Residual, ResidualLoss
+from ._training.losses.eigenframe import EigenframeLoss
+from ._training.losses.fosls import FoslsLoss
+from ._training.losses.heat import HeatLoss
+from ._training.pretrain import pretrain
+from ._training.sampling import sample, sample_boundary
+from ._training.train import History, train
 
 __all__ = [
     "MLP",

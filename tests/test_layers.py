@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["_kernels", "_lsq", "_problems", "_physics", "_results", "_front"]
+LAYERS = ["_kernels", "_lsq", "_problems", "_physics", "_results", "_front", "_training"]
 
 
 def imports(path):

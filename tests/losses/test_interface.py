@@ -8,7 +8,7 @@ from cases import SQUARE
 from manufactured import error
 
 import fosls_fast as ff
-from fosls_fast._lsq import objective
+from fosls_fast._training import objective
 
 PLATE = ff.Diffusion(SQUARE, 1, 1, boundary=ff.Dirichlet(0))
 ROD = cases.h4().problem

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fosls_fast as ff
-from fosls_fast._lsq import marquardt
+from fosls_fast._training import marquardt
 
 LOSS = ff.FoslsLoss(cases.s5().problem, 200)
 

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._front.solver import assess
+from ..._front.solver.corners import Corners
 from ..._kernels import Jet
 from ..._lsq.derivatives import Pairs, derive
-from ..._lsq.objective import Function, Term
 from ..._lsq.streams import compose
 from ..._physics import residuals
 from ..._physics.ansatz import Trial, library_trial
@@ -32,8 +33,7 @@ from ..._problems.problems import Diffusion, Heat, Problem
 from ..._results.field import Residuals
 from ..._results.solution import Solution
 from ..._results.trained import TrainedField
-from ..solver import assess
-from ..solver.corners import Corners
+from ..objective import Function, Term
 from .base import Loss
 
 Residual = Callable[[At, Jet, slice], Tensor]

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._front import solver
 from ..._kernels import Jet
-from ..._lsq.objective import Term
 from ..._physics import residuals
 from ..._problems.data import At, number
 from ..._problems.problems import Diffusion, Heat, Problem
-from .. import solver
+from ..objective import Term
 from .posed import ProblemLoss
 
 CONTRAST = 30  # the largest jump in Λ that is accepted; the network rounds it off

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from ..._kernels import Jet
-from ..._lsq.objective import Term
 from ..._physics import classical
 from ..._problems.data import At, datum, evaluate, number
 from ..._problems.problems import Diffusion
+from ..objective import Term
 from .posed import ProblemLoss
 
 

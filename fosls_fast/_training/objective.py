@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from .._kernels import Batch, Jet, Layers, squares
-from .derivatives import Pairs, derive
+from .._lsq.derivatives import Pairs, derive
+from .._lsq.rows import linearise, zero_jet
+from .._lsq.streams import compose, compress, merge
 from .ranks import Ranks
-from .rows import linearise, zero_jet
-from .streams import compose, compress, merge
 
 BLOCK = 1 << 15  # points whose rows are built at once, which bounds the workspace
 KEPT = 4 * BLOCK  # up to this many points, rows are built at once and kept in float64 as well

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from .._kernels import MLP, Jet
-from .._lsq.objective import Term
 from .._physics.ansatz import Form, Trial
 from .._physics.given import Ansatz
 from .._physics.inputs import is_box
@@ -20,6 +19,7 @@ from .._problems.data import At, evaluate, number, whole
 from .._problems.problems import Heat
 from .._results.solution import NotConverged
 from .losses.posed import ProblemLoss, require_posed
+from .objective import Term
 from .train import train
 
 ALL_TRAINED = 2000  # the most parameters of a network that is trained in full

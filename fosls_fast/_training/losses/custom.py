@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..._kernels import Jet, Seeds
 from ..._lsq.derivatives import Pairs
-from ..._lsq.objective import BLOCK, Function, Term
 from ..._lsq.rows import linearise, zero_jet
 from ..._problems.data import At, as_float64, number, require, whole
+from ..objective import BLOCK, Function, Term
 from .base import Loss
 
 SIZES = (1e-6, 1e-3, 1.0, 30.0, 1e3, 1e6, 1e9)  # of the jets on which rows must prove affine

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from .._lsq.marquardt import Marquardt
 from .._problems.data import number, whole
 from .._results.plots import draw_losses
 from .losses.base import Loss
+from .marquardt import Marquardt
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

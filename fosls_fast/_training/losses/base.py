@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._kernels import Layers
-from ..._lsq.objective import Objective, Term
-from ..._lsq.ranks import Ranks
 from ..._problems.data import whole
+from ..objective import Objective, Term
+from ..ranks import Ranks
 
 
 class Loss:

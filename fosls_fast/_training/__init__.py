@@ -1,0 +1,1 @@
+"""Training a network: the losses, their points, and the optimisers."""
