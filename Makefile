@@ -1,19 +1,24 @@
 # Each target sets up what it needs in .venv. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
+PACKAGE := .venv/package
 INSTALLED := .venv/installed
 NATIVE := $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+BUILD := pyproject.toml setup.py constraints.txt $(filter csrc/%,$(NATIVE)) $(BIN)/pip
+RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+# A process a core is faster than threads. The tests of threading set their own number.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --dist=loadfile
 
 .PHONY: demo test test-slow benchmark lint format fused
 
-demo: $(INSTALLED)
+demo: $(PACKAGE)
 	$(BIN)/python examples/demo.py
 
 test: lint fused
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-slow: fused
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 benchmark: fused .venv/peers
 	$(BIN)/pytest -s benchmarks
@@ -40,13 +45,24 @@ fused: $(INSTALLED)
 	$(BIN)/python -c 'import sys, fosls_fast as ff; sys.exit(ff.backend_info()["reason"])' \
 		|| { rm $(INSTALLED); exit 1; }
 
+# A .venv whose Python is too old, or is gone, is made again.
+ifneq ($(shell $(BIN)/python $(RECENT) 2>/dev/null && echo usable),usable)
+.PHONY: $(BIN)/pip
+endif
+
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	@$(PYTHON) $(RECENT) || { echo "$(PYTHON) is not Python 3.11 or later; name one, as in: make PYTHON=python3.12"; exit 1; }
+	@echo "Setting up .venv. On Linux, torch and its CUDA libraries are a download of about 3 GB."
+	$(PYTHON) -m venv --clear .venv
 
 # Editable, so that the extension lies beside the sources that the tests import.
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(filter csrc/%,$(NATIVE)) | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+$(PACKAGE): $(BUILD)
+	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@
+
+$(INSTALLED): $(BUILD)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@ $(PACKAGE)
 
 .venv/peers: pyproject.toml constraints.txt | $(INSTALLED)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[benchmark]'

@@ -37,14 +37,23 @@ PROBE = """
 ARCHITECTURES = "7.5 8.0 9.0+PTX"
 HOPPER = "-gencode=arch=compute_90a,code=sm_90a"  # wgmma runs on 9.0 and nothing later
 NAMED_ARCHITECTURES = {
+    "Kepler": "3.5+PTX",
+    "Kepler+Tesla": "3.7",
+    "Maxwell": "5.0 5.2+PTX",
+    "Maxwell+Tegra": "5.3",
+    "Pascal": "6.0 6.1+PTX",
     "Volta": "7.0+PTX",
+    "Volta+Tegra": "7.2",
     "Turing": "7.5+PTX",
     "Ampere": "8.0 8.6+PTX",
+    "Ampere+Tegra": "8.7",
     "Ada": "8.9+PTX",
     "Hopper": "9.0+PTX",
     "Blackwell": "10.0 12.0+PTX",
+    "Blackwell+Tegra": "11.0",
     "native": ARCHITECTURES,
 }
+OLDEST_CARD = 70  # the compute capability that the kernels need
 CUDA_PROBE = """
 #include <string>
 #if 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ < 1201
@@ -71,23 +80,31 @@ def obstacle(compiler: list[str]) -> str | None:
     return None
 
 
-def architecture_flags() -> list[str]:
-    """nvcc's options for TORCH_CUDA_ARCH_LIST, less the cards too old for the kernels."""
+def architecture_flags(known: list[int]) -> list[str]:
+    """nvcc's options for TORCH_CUDA_ARCH_LIST, given the compute capabilities that it knows.
+
+    The variable is often set for a whole machine or image, so an entry that cannot be built is
+    no error. PTX for an older card serves a newer one, and stands in wherever it can.
+    """
     listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split() or ["native"]
-    flags = set()
+    known, codes = sorted(card for card in known if card >= OLDEST_CARD), set()
     for entry in " ".join(NAMED_ARCHITECTURES.get(name, name) for name in listed).split():
-        if not (match := re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)):
+        if not (match := re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", entry)):
             raise ValueError(f"TORCH_CUDA_ARCH_LIST must be like '8.0 9.0+PTX'; it has {entry!r}")
-        major, minor, ptx = match.groups()
-        for code in ("sm", "compute")[: 2 if ptx else 1] if int(major) >= 7 else ():
-            flags.add(f"-gencode=arch=compute_{major}{minor},code={code}_{major}{minor}")
-    if not flags:
-        raise ValueError(f"TORCH_CUDA_ARCH_LIST must hold 7.0 or later; it has {listed}")
-    return sorted(flags)
+        card, suffix, ptx = int(match[1] + match[2]), match[3], match[4]
+        if card in known:
+            codes |= {(f"{card}{suffix}", code) for code in ("sm", "compute")[: 2 if ptx else 1]}
+        elif older := [other for other in known if other < card]:
+            codes.add((str(older[-1]), "compute"))
+        else:
+            print(f"fosls_fast: no CUDA kernels for {entry}, which is too old", file=sys.stderr)
+            if ptx:  # which asks for all later cards too
+                codes.add((str(known[0]), "compute"))
+    return sorted(f"-gencode=arch=compute_{card},code={code}_{card}" for card, code in codes)
 
 
-def find_cuda(compiler: list[str]) -> tuple[list[str], list[str]] | None:
-    """The nvcc command and the options that link its static runtime, if CUDA is to be built."""
+def find_cuda(compiler: list[str]) -> tuple[list[str], list[str], list[str]] | None:
+    """The nvcc command, its options for the cards, and those that link its static runtime."""
     wanted = os.environ.get("FOSLS_FAST_CUDA", "")
     if wanted not in ("", "0", "1"):
         raise ValueError(f"FOSLS_FAST_CUDA must be 0, 1 or unset; got {wanted!r}")
@@ -105,12 +122,16 @@ def find_cuda(compiler: list[str]) -> tuple[list[str], list[str]] | None:
             probe = [*nvcc, "-v", "-ptx", "probe.cu"]
             result = subprocess.run(probe, cwd=folder, text=True, capture_output=True)
         if result.returncode == 0:
-            folders = re.findall(r"^#\$ LIBRARIES=(.*)", result.stderr, re.MULTILINE)
-            # Hidden, so that neither this runtime nor torch's own stands in for the other.
-            runtime = ["-lcudart_static", "-Wl,--exclude-libs,ALL", "-lrt", "-pthread"]
-            return nvcc, [*shlex.split(" ".join(folders)), *runtime]
-        errors = [line for line in result.stderr.splitlines() if not line.startswith("#$")]
-        trouble = f"{program} does not work with {host}: " + "\n".join(errors)
+            known = subprocess.check_output([program, "--list-gpu-arch"], text=True)
+            if cards := architecture_flags(list(map(int, re.findall(r"compute_(\d+)", known)))):
+                folders = re.findall(r"^#\$ LIBRARIES=(.*)", result.stderr, re.MULTILINE)
+                # Hidden, so that neither this runtime nor torch's own stands in for the other.
+                runtime = ["-lcudart_static", "-Wl,--exclude-libs,ALL", "-lrt", "-pthread"]
+                return nvcc, cards, [*shlex.split(" ".join(folders)), *runtime]
+            trouble = f"every card in TORCH_CUDA_ARCH_LIST is too old for the kernels or {program}"
+        else:
+            errors = [line for line in result.stderr.splitlines() if not line.startswith("#$")]
+            trouble = f"{program} does not work with {host}: " + "\n".join(errors)
     if wanted:
         raise RuntimeError(f"FOSLS_FAST_CUDA is 1, but {trouble}")
     print(f"fosls_fast: building without the CUDA kernels: {trouble}", file=sys.stderr)
@@ -129,7 +150,7 @@ def compile_commands(compiler: list[str]) -> dict[str, list[str]]:
         commands[f"{name}.o"] = [*common, *KERNEL_FLAGS, *flags, *kernels]
     if CUDA:
         host = "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra"
-        nvcc, cards, cuda = [*CUDA[0], "-O2", host, f"-I{SOURCES}"], architecture_flags(), {}
+        nvcc, cards, cuda = [*CUDA[0], "-O2", host, f"-I{SOURCES}"], CUDA[1], {}
         commands["bindings.o"].append("-DFOSLS_CUDA=kCuda")
         if any("code=sm_90" in flag for flag in cards):
             for command in (nvcc, commands["bindings.o"]):
@@ -142,7 +163,7 @@ def compile_commands(compiler: list[str]) -> dict[str, list[str]]:
 
 def link_command(compiler: list[str], objects: list[str]) -> list[str]:
     system = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-ldl"]
-    runtime = CUDA[1] if CUDA else []
+    runtime = CUDA[2] if CUDA else []
     return [*compiler, "-shared", *objects, *runtime, *system, *from_environment("LDFLAGS")]
 
 

@@ -48,17 +48,36 @@ def test_no_warnings_and_no_spills(build, architecture, target, tmp_path):
         ("", "sm_75 sm_80 compute_90 sm_90"),
         ("6.1;8.6+PTX 9.0a", "compute_86 sm_86 sm_90a"),
         ("Hopper;12.0", "sm_120 compute_90 sm_90"),
+        ("7.0 8.0", "sm_80"),
+        ("Pascal;Maxwell+Tegra;8.0", "compute_75 sm_80"),
+        ("7.0+PTX", "compute_75"),
+        ("10.3", "compute_90"),
     ],
 )
 def test_architecture_list(build, listed, codes):
-    flags = build(FOSLS_FAST_CUDA="0", TORCH_CUDA_ARCH_LIST=listed)["architecture_flags"]()
+    setup = build(FOSLS_FAST_CUDA="0", TORCH_CUDA_ARCH_LIST=listed)
+    flags = setup["architecture_flags"]([75, 80, 86, 90, 120])
     assert [flag.split(",code=")[1] for flag in flags] == codes.split()
 
 
-@pytest.mark.parametrize("listed", ["sm_90", "6.1"])
-def test_a_bad_architecture_list_is_refused(build, listed):
+def test_a_bad_architecture_list_is_refused(build):
     with pytest.raises(ValueError, match="TORCH_CUDA_ARCH_LIST"):
-        build(FOSLS_FAST_CUDA="0", TORCH_CUDA_ARCH_LIST=listed)["architecture_flags"]()
+        build(FOSLS_FAST_CUDA="0", TORCH_CUDA_ARCH_LIST="sm_90")["architecture_flags"]([90])
+
+
+@needs_nvcc
+@pytest.mark.parametrize("listed", ["7.0 7.5", "Pascal", "Volta", "Blackwell"])
+def test_nvcc_takes_what_any_list_asks_of_it(build, listed, tmp_path):
+    nvcc, cards, _ = build(FOSLS_FAST_CUDA="1", TORCH_CUDA_ARCH_LIST=listed)["CUDA"]
+    (tmp_path / "empty.cu").touch()
+    subprocess.run([*nvcc, *cards, "--dryrun", "-c", "empty.cu"], cwd=tmp_path, check=True)
+
+
+@needs_nvcc
+def test_old_cards_alone_fail_the_build_only_if_cuda_is_required(build):
+    assert build(TORCH_CUDA_ARCH_LIST="6.1")["CUDA"] is None
+    with pytest.raises(RuntimeError, match="too old"):
+        build(FOSLS_FAST_CUDA="1", TORCH_CUDA_ARCH_LIST="6.1")
 
 
 def test_cuda_can_be_switched_off(build):
