@@ -135,6 +135,18 @@ def test_a_start_on_a_plateau():
     assert result.parameters["k"] == pytest.approx(2, rel=1e-6)
 
 
+@pytest.mark.parametrize("start", [(1e5, 1e-4), (17, 1e-4), (17, 1e-12), (1e-3, 1e-8)])
+def test_a_plateau_on_which_another_parameter_makes_up(start):
+    def heated(k, h):
+        boundary = {"xmin": ff.Dirichlet(350), "xmax": ff.Robin(h, 300)}
+        return ff.Diffusion(ff.Interval(0, 0.1), k, 1e5, boundary=boundary)
+
+    x = np.linspace(0.01, 0.1, 10)
+    values = 350 + (1e4 + 12 * (500 / 15 - 50)) / (15 + 1.2) * x - 1e5 * x**2 / 30
+    result = ff.fit(heated, dict(zip("kh", start, strict=True)), x, values)
+    assert result.parameters == pytest.approx({"k": 15, "h": 12}, rel=1e-5)
+
+
 def test_a_coefficient_that_starts_at_its_limit():
     assert ff.fit(fin, {"h": 0}, X, 1 - X * 40 / 41).parameters["h"] == pytest.approx(40, rel=1e-6)
 

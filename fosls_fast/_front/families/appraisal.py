@@ -60,8 +60,31 @@ class Appraisal:
                     return True
         return False
 
+    @property
+    def unfinished(self) -> bool:
+        """Whether the linear model still promises a clear gain, further off than a step goes."""
+        gain = norm(self.local.triangle @ self.local.far_step)
+        return bool(gain > max(3 * self.point.blur, 0.3 * self.local.noise))
+
     def better(self) -> Point | None:
-        """A clearly better point, sought far along each parameter that is in doubt.
+        """A clearly better point, if one is found far off."""
+        return (self._leap() if self.unfinished else None) or self._scan()
+
+    def _leap(self) -> Point | None:
+        """Cross the plateau on which a positive parameter is far too small or far too large.
+
+        There u is linear in p or in 1/p, not in log p, so a step s means a factor of 1 + |s|.
+        """
+        point, step = self.point, self.local.far_step
+        for part in step * 0.25 ** np.arange(6)[:, None]:
+            leap = np.where(self.unknowns.positive, np.sign(part) * np.log1p(abs(part)), part)
+            other = self.misfit.trial(self.unknowns.moved(point.values, leap), point.solver.tol)
+            if other and norm(other.residuals) + other.blur + point.blur < norm(point.residuals):
+                return other
+        return None
+
+    def _scan(self) -> Point | None:
+        """Search along each parameter that is in doubt.
 
         A start on a plateau, or on a ridge of symmetry, has no slope to follow.
         """
@@ -73,7 +96,7 @@ class Appraisal:
             for sign in (-1, 1):
                 for far in DECADES if unknowns.positive[j] else (0.3, 0.8, 1.5, 3):
                     values = unknowns.moved(start, replaced(0 * start, j, sign * far))
-                    if not (other := self.misfit.trial(values, COARSEST, 0.02)):
+                    if not (other := self._profile(values, j, goal)):
                         break
                     if (misfit := float(norm(other.residuals))) + other.blur < goal:
                         best, goal = other, misfit
@@ -82,6 +105,21 @@ class Appraisal:
                     ):
                         break
         return best
+
+    def _profile(self, values: np.ndarray, j: np.integer, goal: float) -> Point | None:
+        """The point at `values`, with parameters other than j adjusted if that may reach `goal`.
+
+        They have made up for the wrong value of j, so that a change of j alone seldom gains.
+        """
+        if not (point := self.misfit.trial(values, COARSEST, 0.02)):
+            return None
+        jacobian = self.local.jacobian * (~self.hidden & (np.arange(len(values)) != j))
+        step = np.linalg.lstsq(jacobian, -point.residuals)[0].clip(*self.unknowns.room(values))
+        if step.any() and norm(point.residuals + jacobian @ step) + point.blur < goal:
+            other = self.misfit.trial(self.unknowns.moved(values, step), COARSEST, 0.02)
+            if other and norm(other.residuals) < norm(point.residuals):
+                return other
+        return point
 
     def notes(self) -> list[str]:
         local, values, notes = self.local, self.point.values, []
@@ -101,6 +139,11 @@ class Appraisal:
                 "rather have it beyond"
                 for j in np.flatnonzero((values == bound) & ~self.undetermined)
             ]
+        if self.unfinished:
+            notes.append(
+                "the misfit still slopes towards values far from these, but no step that way "
+                "lowered it; another start may fit better"
+            )
         if self.unknown_noise:
             notes.append("no measurement is left over to estimate the noise from; give noise")
         elif self.poor:

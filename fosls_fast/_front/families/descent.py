@@ -59,6 +59,11 @@ class Local:
         return self.step()
 
     @cached_property
+    def far_step(self) -> np.ndarray:
+        """The full step if a logarithm may change by any amount."""
+        return self._damped(0.0, *self.misfit.unknowns.room(self.point.values, math.inf))
+
+    @cached_property
     def gain(self) -> float:
         """How far the full step would move the residuals."""
         return float(norm(self.triangle @ self.full_step))

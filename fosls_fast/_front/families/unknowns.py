@@ -40,13 +40,13 @@ class Unknowns:
         """The change of each parameter for a small step."""
         return np.where(self.positive, values + self.shift, np.maximum(abs(values), self.unit))
 
-    def room(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The steps that reach the lower and the upper bounds."""
+    def room(self, values: np.ndarray, longest: float = LONGEST) -> tuple[np.ndarray, np.ndarray]:
+        """The steps that reach the lower and the upper bounds, or `longest` in a logarithm."""
         down, up = ((bound - values) / self.slopes(values) for bound in (self.low, self.high))
         with np.errstate(all="ignore"):
             return (
-                np.where(self.positive, np.log1p(down).clip(-LONGEST), down),
-                np.where(self.positive, np.log1p(up).clip(max=LONGEST), up),
+                np.where(self.positive, np.log1p(down).clip(-longest), down),
+                np.where(self.positive, np.log1p(up).clip(max=longest), up),
             )
 
     def moved(self, values: np.ndarray, step: np.ndarray) -> np.ndarray:
