@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .._kernels import Jet
-from .._lsq.derivatives import Pairs, derive, find_jump, product
+from .._lsq.derivatives import Pairs, derive, product
 from .._problems.data import At, evaluate
 from .._problems.problems import Heat, Problem
-from .differences import strictly_in
+from .differences import find_jump, strictly_in
 from .fronts import Front, fronts
 from .inputs import Fans, Inputs, is_box, quenched_sides
 from .series import Series

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from .._kernels import Jet
-from .._lsq.derivatives import Pairs, find_jump
+from .._lsq.derivatives import Pairs
 from .._problems.conductivity import Conductivity, Eigenpairs, eigenpairs, is_uniform
 from .._problems.data import At, evaluate, require
 from .._problems.geometry import Domain
-from .._problems.problems import Problem
-from .differences import partial, strictly_in
+from .._problems.problems import Medium, Problem
+from .differences import find_jump, partial, strictly_in
 from .residuals import capacity
 
 
@@ -53,17 +53,23 @@ def gradient_flux(conductivity: Conductivity, at: At, jet: Jet) -> Tensor:
     return frame.times(jet.first[:, 0, : at.x.shape[1]])
 
 
-def eigenframe(problem: Problem, at: At, jet: Jet) -> Tensor:
-    """f + div(τ q1 + φ q2), τ - Λ∇u·q1 and φ - Λ∇u·q2, [N, 3], for a jet of (u, τ, φ)."""
-    medium, at = problem.media[0], at._replace(u=jet.value[:, 0])
+def eigenframe(medium: Medium, domain: Domain, at: At, jet: Jet, cartesian: bool) -> Tensor:
+    """f + div(τ q1 + φ q2), τ - Λ∇u·q1 and φ - Λ∇u·q2, [N, 3].
+
+    The jet is of (u, τ, φ) or, if `cartesian`, of u and the components of σ = τ q1 + φ q2.
+    """
+    at = at._replace(u=jet.value[:, 0])
     frame, flux = turned(medium.conductivity, at), jet.value[:, 1:]
-    divergence = (jet.first[:, 1:] * frame.vectors).sum((1, 2))
-    if not is_uniform(medium.conductivity):
+    if cartesian:
+        divergence, flux = jet.first[:, 1, 0] + jet.first[:, 2, 1], frame.components(flux)
+    else:
+        divergence = (jet.first[:, 1:] * frame.vectors).sum((1, 2))
+    if not (cartesian or is_uniform(medium.conductivity)):
 
         def shifted(axis: int, x: Tensor, shift: Tensor) -> Tensor:
             return turned(medium.conductivity, at._replace(x=x)).vectors[:, :, axis].detach()
 
-        divergence = divergence + (flux * _divergence(shifted, problem.domain, at.x)).sum(1)
+        divergence = divergence + (flux * _divergence(shifted, domain, at.x)).sum(1)
     balance = evaluate(medium.source, "source", at) + divergence
     return torch.cat([balance[:, None], flux - frame.values * frame.components(jet.first[:, 0])], 1)
 
@@ -88,12 +94,17 @@ def conductivity_jump(problem: Problem, u: float, least: float) -> Tensor | None
 
     def entries(x: Tensor) -> Tensor:
         t = None if problem.duration is None else x.new_zeros(len(x))
-        matrix = _matrix(conductivity, At(x, t, x.new_full((len(x),), u))).flatten(1)
-        trace = matrix[:, :: problem.dimension + 1].sum(1, keepdim=True)
-        return torch.cat([trace.log(), matrix / trace], 1)
+        return log_entries(conductivity, At(x, t, x.new_full((len(x),), u)))
 
     points = torch.from_numpy(problem.layout.sample(2048, 0))
     return find_jump(entries, lambda x: strictly_in(problem.domain, x), points, least)
+
+
+def log_entries(conductivity: Conductivity, at: At) -> Tensor:
+    """The logarithm of Λ's trace and then its shape, in which any jump is of order one."""
+    matrix = _matrix(conductivity, at).flatten(1)
+    trace = matrix[:, :: at.x.shape[1] + 1].sum(1, keepdim=True)
+    return torch.cat([trace.log(), matrix / trace], 1)
 
 
 def _matrix(conductivity: Conductivity, at: At) -> Tensor:

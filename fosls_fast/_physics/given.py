@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._kernels import Jet
-from .._lsq.derivatives import derive, find_jump, slope
+from .._lsq.derivatives import derive
 from .._lsq.rows import zero_jet
 from .._problems.conditions import Dirichlet, Neumann, Periodic
 from .._problems.data import At, as_float64, evaluate, scalars
@@ -19,7 +19,7 @@ from .._problems.points import Sampler
 from .._problems.problems import Heat
 from .ansatz import Trial
 from .classical import gradient_flux
-from .differences import strictly_in
+from .differences import find_jump, slope, strictly_in
 from .inputs import Inputs, is_box
 from .residuals import boundary
 from .units import Units, located

@@ -164,6 +164,36 @@ def test_eigenframe_solves_a_mild_problem(trained):
     assert error(trained(ff.EigenframeLoss(case.problem, 512)), case) < 1e-3
 
 
+def _tensor(b):
+    return sp.eye(2) + 4 * sp.Matrix(b) * sp.Matrix(b).T
+
+
+TURNING = [cos(2 * x + y), sin(2 * x + y)]
+FLIPPING = {
+    "a turning matrix": (_tensor(TURNING), None),
+    "eigenvalues that cross": (sp.diag(1 + x, 1.5), None),
+    "half a turn about a point": (sp.Matrix([[1.5 + x, y - 0.5], [y - 0.5, 2.5 - x]]), None),
+    "a field that reverses": (
+        _tensor([0.6, 0.8]),
+        ff.FieldAligned(lambda p: (p[:, :1] - 0.4) * p.new_tensor([0.6, 0.8]), 5),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FLIPPING)
+def test_eigenframe_where_the_frame_flips(name, trained):
+    matrix, law = FLIPPING[name]
+
+    def entries(p):
+        return np.stack([numeric(entry, 2)(p) for entry in matrix], 1).reshape(-1, 2, 2)
+
+    case = steady(SQUARE, law or entries, WAVY, matrix * grad(WAVY), 0)
+    loss = ff.EigenframeLoss(case.problem, 256)
+    assert loss.cartesian == (name in ("eigenvalues that cross", "half a turn about a point"))
+    solution = trained(loss, 80)
+    assert error(solution, case) < 2e-3 and flux_error(solution, case) < 1e-2
+
+
 @BOTH
 def test_a_quench_with_jumps_at_its_corners(kind, trained):
     case = cases.h7()

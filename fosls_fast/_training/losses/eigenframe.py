@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._kernels import Jet
 from ..._physics import classical
+from ..._problems.conductivity import Conductivity
 from ..._problems.data import At, datum, evaluate, number
 from ..._problems.problems import Diffusion
 from ..objective import Term
+from .frames import continuous
 from .posed import ProblemLoss
 
 
@@ -23,6 +27,9 @@ class EigenframeLoss(ProblemLoss):
     and q2 is q1 turned anticlockwise. The terms are "balance", "tau", "phi" (each with its ζ²)
     and "boundary"; a side that is not Dirichlet adds the square of its own condition there.
     At strong anisotropy this loss can be small while u is wrong; `FoslsLoss` is the remedy.
+
+    The sign of q1 is made continuous. Where no choice of signs can do that, the functional is the
+    same, but the network gives (u, σ_x, σ_y) for σ = τ q1 + φ q2, and `cartesian` is true.
 
     Args:
         points, boundary_points: a count, a `Grid`, or points [N, 2].
@@ -53,6 +60,10 @@ class EigenframeLoss(ProblemLoss):
                 "plane; use FoslsLoss"
             )
         self.zeta = datum(zeta, "zeta", positive=True)
+        medium, x = problem.media[0], torch.from_numpy(problem.layout.sample(2048, 0))
+        law = continuous(medium.conductivity, problem.domain, x, self._scales.offset)
+        self.cartesian = law is None
+        self._medium = medium if law is None else replace(medium, conductivity=law)
         self.units = self._units(self._scales.weakest)
         self._as_written({"boundary": number(boundary_weight, "boundary_weight", positive=True)})
         self._begin(points, boundary_points)
@@ -60,9 +71,15 @@ class EigenframeLoss(ProblemLoss):
     def _interior(self, points: Tensor) -> list[Term]:
         def residual(at: At, jet: Jet, block: slice) -> Tensor:
             zeta = evaluate(self.zeta, "zeta", at)
-            return zeta[:, None] * classical.eigenframe(self.problem, at, jet)
+            return zeta[:, None] * classical.eigenframe(
+                self._medium, self.problem.domain, at, jet, self.cartesian
+            )
 
         return [self._term(("balance", "tau", "phi"), points, residual, self._linear_inside)]
 
     def _flux(self, at: At, jet: Jet) -> Tensor:
-        return classical.eigenframe_flux(self.problem.media[0].conductivity, at, jet.value)
+        law = self._law()
+        return jet.value[:, 1:] if law is None else classical.eigenframe_flux(law, at, jet.value)
+
+    def _law(self) -> Conductivity | None:
+        return None if self.cartesian else self._medium.conductivity
