@@ -73,7 +73,8 @@ def checked(value: Any, dimension: int, name: str = "conductivity") -> Conductiv
     return value
 
 
-def _parts(conductivity: Conductivity) -> tuple[Any, ...]:
+def parts(conductivity: Conductivity) -> tuple[Any, ...]:
+    """The numbers and functions that a conductivity is given by."""
     if isinstance(conductivity, FieldAligned):
         return conductivity.direction, conductivity.parallel, conductivity.perpendicular
     return (conductivity,)
@@ -81,12 +82,12 @@ def _parts(conductivity: Conductivity) -> tuple[Any, ...]:
 
 def is_uniform(conductivity: Conductivity) -> bool:
     """Whether Λ is given by constants alone."""
-    return not any(varies(part) for part in _parts(conductivity))
+    return not any(varies(part) for part in parts(conductivity))
 
 
 def is_nonlinear(conductivity: Conductivity) -> bool:
     """Whether Λ depends on u."""
-    return any(isinstance(part, Nonlinear) for part in _parts(conductivity))
+    return any(isinstance(part, Nonlinear) for part in parts(conductivity))
 
 
 def eigenpairs(conductivity: Conductivity, at: At, name: str = "conductivity") -> Eigenpairs:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +34,14 @@ class Nonlinear:
 
 
 Datum = float | Callable[..., Any] | Nonlinear
+
+
+@contextlib.contextmanager
+def on_cpu() -> Iterator[None]:
+    """Make new tensors on the CPU, whatever torch's default device. It also decorates functions."""
+    usual = torch.get_default_device().type == "cpu"  # a device context slows every torch call
+    with contextlib.nullcontext() if usual else torch.device("cpu"):
+        yield
 
 
 def as_float64(value: Any, name: str) -> Tensor:
@@ -92,6 +101,28 @@ def varies(value: Any) -> bool:
     return callable(value) or isinstance(value, Nonlinear)
 
 
+def require_arguments(value: Any, name: str, timed: bool) -> None:
+    """Refuse a function in which t or u would silently take the place of a default value.
+
+    `lambda x, q=2.0` may mean a constant q or a time called q, and only its author knows which.
+    """
+    nonlinear = isinstance(value, Nonlinear)
+    passed = "x" + "t" * timed + "u" * nonlinear
+    try:
+        signature = inspect.signature(value.function if nonlinear else value)
+    except (TypeError, ValueError):  # a constant, or a builtin with no signature
+        return
+    for given, taken in list(zip(passed, signature.parameters.values(), strict=False))[1:]:
+        optional = taken.default is not taken.empty and taken.default is not None
+        meant = taken.name in ({"t", "time"} if given == "t" else {"u"})
+        if optional and taken.kind is not taken.KEYWORD_ONLY and not meant:
+            raise TypeError(
+                f"{name} must be a function of ({', '.join(passed)}), so its argument "
+                f"{taken.name} would get {given} in place of its default; put {given} before it, "
+                f"or call it {given} if that is what it is"
+            )
+
+
 def call(value: Any, name: str, at: At) -> Tensor:
     """The raw result of a datum at points, of whatever shape it has."""
     if isinstance(value, Nonlinear):
@@ -128,8 +159,47 @@ def require(good: Tensor, complaint: str, at: At) -> None:
 
 
 def _call(function: Callable[..., Any], name: str, given: dict[str, Tensor | None]) -> Tensor:
-    """Call a user's function on copies of its arguments: tensors or, failing that, arrays."""
+    """Call a user's function, and refuse one that was written for a single point."""
     arguments = {key: value.detach() for key, value in given.items() if value is not None}
+    result, n = _attempt(function, name, arguments), len(arguments["x"])
+    d = arguments["x"].shape[1]
+    if n > 1 and result.shape[:1] != (n,) and result.shape in ((), (1,), (d,), (d, d)):
+        _require_constant(function, name, arguments, result)
+    return result
+
+
+def _require_constant(
+    function: Callable[..., Any], name: str, arguments: dict[str, Tensor], result: Tensor
+) -> None:
+    """One value for many points stands for all only if each point alone gives it too."""
+    with contextlib.suppress(Exception):
+        function(*[_Unreadable()] * len(arguments))
+        return
+    with contextlib.suppress(Exception):
+        for i in np.random.default_rng(0).permutation(len(arguments["x"])).tolist():
+            alone = _attempt(function, name, {key: v[i : i + 1] for key, v in arguments.items()})
+            if not torch.equal(alone, result):
+                break
+        else:
+            return
+    raise ValueError(
+        f"{name} returned shape {list(result.shape)} for {len(arguments['x'])} points, yet depends "
+        "on them, so it seems written for one point. It gets all the points at once, as x [N, d]: "
+        "use x[:, 0] for x[0], reduce along axis 1, and use where() in place of if"
+    )
+
+
+class _Unreadable:
+    """An argument that only a function which ignores it can take."""
+
+    def _refuse(self, *arguments: Any, **options: Any) -> Any:
+        raise TypeError("the argument was read")
+
+    __array__ = __bool__ = __eq__ = __ne__ = _refuse
+
+
+def _attempt(function: Callable[..., Any], name: str, arguments: dict[str, Tensor]) -> Tensor:
+    """Call a user's function on copies of its arguments: tensors or, failing that, arrays."""
     # Sources made by autograd need gradients on; NumPy warns about torch's __array_wrap__.
     with torch.enable_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "__array_wrap__", DeprecationWarning)

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,16 @@ from .geometry.records import Array
 
 MAX_VALUES = 10_000_000
 MAX_SCATTERED = {1: MAX_VALUES, 2: 2_000_000, 3: 500_000, 4: 50_000}  # by what Delaunay takes
+THINNEST = 1e-5  # of a cloud to triangulate, as Delaunay squares the coordinates
 
 
-class _Measured:
+class Measured:
     """An interpolant of values within the box lo, hi, which it sees as the unit cube."""
 
     knots: tuple[Array, ...] | None = None  # for each axis, where the interpolant is not smooth
-    _interpolate: Callable[[Array], Array]
+    axes: tuple[Array, ...] | None = None  # where the values stand, if on a grid
+    sites: Array | None = None  # the same as points [N, axes], if they are scattered
+    _spline: Callable[[Array], Array]
 
     def __init__(self, lo: Array, hi: Array, method: str, time: bool) -> None:
         self.lo, self.hi, self.method, self.time = lo, hi, method, time
@@ -27,26 +31,31 @@ class _Measured:
 
     def __call__(self, x: ArrayLike, t: ArrayLike | None = None) -> Any:
         """The values at points x [N, d] and times t: a tensor if x is one, or else an array."""
-        unit = self._to_unit(self._coordinates(x, t))
+        coordinates, d = self._coordinates(x, t)
+        unit = self._to_unit(coordinates)
         self._require_covered(unit, (np.abs(unit - 0.5) <= 0.5 + self._slack).all(1))
-        values = self._interpolate(np.clip(unit, 0, 1))
+        values = self._interpolate(np.clip(unit, 0, 1), d)
         return torch.from_numpy(values) if isinstance(x, torch.Tensor) else values
 
     def __repr__(self) -> str:
         kind, lo, hi = type(self).__name__, self.lo.tolist(), self.hi.tolist()
         return f"{kind}(from {lo} to {hi}, method={self.method!r}, time={self.time})"
 
+    def _interpolate(self, unit: Array, d: int) -> Array:
+        """The values at points of the unit cube, whose first d columns are space."""
+        return self._spline(unit)
+
     def _to_unit(self, points: Array) -> Array:
         return (points - self.lo) / (self.hi - self.lo)
 
-    def _coordinates(self, x: ArrayLike, t: ArrayLike | None) -> Array:
-        """The query, with a column for each axis of the data."""
+    def _coordinates(self, x: ArrayLike, t: ArrayLike | None) -> tuple[Array, int]:
+        """The query, with a column for each axis of the data, and how many of them are space."""
         points, axes = as_array(x, "x"), len(self.lo)
         if points.ndim != 2:
             points = as_points(points, max(axes - (self.time or t is not None), 1))
         d = points.shape[1]
         if d == axes and not self.time:
-            return points
+            return points, d
         if self.time and axes == 1:
             points = points[:, :0]
         elif d + 1 != axes:
@@ -62,7 +71,7 @@ class _Measured:
         times = as_array(t, "t").ravel()
         if len(times) not in (1, len(points)):
             raise ValueError(f"t must be one time or {len(points)}, one a point, got {len(times)}")
-        return np.column_stack([points, np.broadcast_to(times, len(points))])
+        return np.column_stack([points, np.broadcast_to(times, len(points))]), axes - 1
 
     def _require_covered(self, unit: Array, covered: Any) -> None:
         if not covered.all():
@@ -73,7 +82,7 @@ class _Measured:
             )
 
 
-class Gridded(_Measured):
+class Gridded(Measured):
     """Values on a grid: `values[i, j]` stands at `(axes[0][i], axes[1][j])`, in any order of each.
 
     A value is a number, a vector or a d×d matrix. One axis more than the domain has is time, and
@@ -95,13 +104,15 @@ class Gridded(_Measured):
         method = _choose(method, "linear" if data.ndim == len(grid) + 2 else "pchip", _SPLINES)
         lo, hi = np.array([axis[[0, -1]] for axis in grid]).T
         super().__init__(lo, hi, method, time)
-        self._interpolate, self.knots = _spline(grid, data, method)
+        self.axes = tuple(grid)
+        self._spline, self.knots = _spline(grid, data, method)
 
 
-class Scattered(_Measured):
+class Scattered(Measured):
     """Values at points [N, d], interpolated over their convex hull.
 
-    Values and time are as for `Gridded`, with time the last column. `method` is "linear" (the
+    Values and time are as for `Gridded`, with time the last column. Distances in space share one
+    scale, and time has its own. `method` is "linear" (the
     default), "nearest" or, with two columns, "cubic" (C¹, may overshoot). One column is a grid,
     with the methods and the default of `Gridded`.
     """
@@ -114,7 +125,7 @@ class Scattered(_Measured):
         if d == 1:
             line = Gridded(sites[:, 0], values, method)
             super().__init__(line.lo, line.hi, line.method, time)
-            self._interpolate, self.knots = line._interpolate, line.knots
+            self._spline, self.knots, self.axes = line._spline, line.knots, line.axes
             return
 
         from scipy import interpolate, spatial
@@ -135,26 +146,43 @@ class Scattered(_Measured):
                 f"points must span {d} dimensions, but lie in a line or plane; for data along one "
                 "side keep the columns that vary, and pass lambda x: data(x[:, those])"
             ) from None
-        self._nearest = interpolate.NearestNDInterpolator(unit, data)
-        self._smooth: Callable[[Array], Array] | None = None
-        if kind := kinds[method]:
-            positive = method == "cubic" and data.ndim == 1 and data.min() > 0
-            self._smooth = _Exp(kind(unit, np.log(data))) if positive else kind(unit, data)
-        self._interpolate = self._within_hull
+        self.sites, self._unit, self._data, self._kind = sites, unit, data, kinds[method]
+        self._interpolants: dict[int, tuple[Any, Any]] = {}
 
-    def _within_hull(self, unit: Array) -> Array:
-        if self._smooth is None:
-            return np.asarray(self._nearest(self._pull_in(unit)))
+    def _in_space(self, d: int) -> tuple[Any, Any]:
+        """The nearest and the smooth interpolant over the unit cube, if d columns are space."""
+        from scipy.interpolate import NearestNDInterpolator
+
+        if d not in self._interpolants:
+            extent, data = self.hi - self.lo, self._data
+            scale = np.where(np.arange(len(extent)) < d, extent / extent[:d].max(), 1.0)
+            nearest = _Scaled(NearestNDInterpolator(self._unit * scale, data), scale)
+            scale = scale.clip(THINNEST)
+            sites = self._unit * scale
+            smooth: Callable[[Array], Array] | None = None
+            if self._kind is not None:
+                positive = self.method == "cubic" and data.ndim == 1 and data.min() > 0
+                smooth = _Scaled(self._kind(sites, np.log(data) if positive else data), scale)
+                smooth = _Exp(smooth) if positive else smooth
+            self._interpolants[d] = nearest, smooth
+        return self._interpolants[d]
+
+    def _interpolate(self, unit: Array, d: int) -> Array:
+        if self.sites is None:
+            return self._spline(unit)
+        nearest, smooth = self._in_space(d)
+        if smooth is None:
+            return np.asarray(nearest(self._pull_in(unit)))
         # Each search for a simplex walks from the last one found, so visit neighbours in turn.
         order = np.lexsort(
             [unit[:, 0], *np.floor(unit[:, 1:].T * len(unit) ** (1 / unit.shape[1]))]
         )
-        values = self._smooth(unit[order])[np.argsort(order)]
+        values = smooth(unit[order])[np.argsort(order)]
         if len(missed := _undefined(values)):
             inside = self._pull_in(unit[missed])
-            values[missed] = self._smooth(inside)
+            values[missed] = smooth(inside)
             flat = _undefined(values[missed])  # within a simplex of no volume
-            values[missed[flat]] = self._nearest(inside[flat])
+            values[missed[flat]] = nearest(inside[flat])
         return values
 
     def _pull_in(self, unit: Array) -> Array:
@@ -168,6 +196,17 @@ class Scattered(_Measured):
             stretch = 1 + 1e-12 + np.maximum(excess / depths, 0).max(1, keepdims=True)
             moved.append(self._middle + (part - self._middle) / stretch)
         return np.concatenate(moved)
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    """An interpolant whose axes are those of the unit cube times `scale`."""
+
+    interpolant: Callable[[Array], Array]
+    scale: Array
+
+    def __call__(self, unit: Array, /) -> Array:
+        return self.interpolant(unit * self.scale)
 
 
 class _Exp:

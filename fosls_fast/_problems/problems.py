@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .conditions import Condition, Periodic, Radiation, by_side
-from .conductivity import Conductivity, checked, is_nonlinear
-from .data import Datum, Nonlinear, datum, number
-from .geometry import Domain, Layout
+from .conductivity import Conductivity, checked, is_nonlinear, parts
+from .data import Datum, Nonlinear, as_float64, datum, number, on_cpu, require_arguments
+from .geometry import Domain, Layout, overlap
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,9 @@ class Problem:
     """What `Diffusion` and `Heat` share. `media[i]` fills region i of `layout`."""
 
     duration: float | None = None
+    events: tuple[float, ...] = ()
 
+    @on_cpu()
     def __init__(
         self,
         domain: Domain,
@@ -47,6 +49,10 @@ class Problem:
             raise TypeError(f"domain must be an Interval, Box, Polygon, Disk or Ball: {domain!r}")
         self.domain = domain
         self.boundary = by_side(boundary, domain)
+        for condition in {id(c): c for c in self.boundary.values()}.values():
+            for key, value in vars(condition).items():
+                name = f"{type(condition).__name__}'s {key}"
+                require_arguments(value, name, self.duration is not None)
         if not isinstance(materials, Material | Iterable):
             raise TypeError(f"materials must be a list of Material(region, ...): {materials!r}")
         self.materials = (materials,) if isinstance(materials, Material) else tuple(materials)
@@ -63,8 +69,25 @@ class Problem:
             own = {key: values[key] if value is None else value for key, value in own.items()}
             self.media.append(self._medium(own, f"materials[{i}]."))
         self.layout = Layout(domain, [material.region for material in self.materials])
+        self._require_overlaps()
+
+    def _require_overlaps(self) -> None:
+        """Refuse a hole or a material that misses the domain, as one in the wrong unit does."""
+        outer, *holes = self.domain.terms()
+        named = [
+            (f"materials[{i}].region", m.region, self.domain) for i, m in enumerate(self.materials)
+        ]
+        for name, shape, body in [*(("the hole", hole, outer) for hole in holes), *named]:
+            if not overlap(body, shape):
+                raise ValueError(
+                    f"{name} {shape!r} lies wholly outside {body!r}; are both in the same unit?"
+                )
 
     def _medium(self, values: dict[str, Any], prefix: str) -> Medium:
+        timed = self.duration is not None
+        require_arguments(values["source"], f"{prefix}source", timed)
+        for part in parts(values["conductivity"]):
+            require_arguments(part, f"{prefix}conductivity", timed and isinstance(part, Nonlinear))
         return Medium(
             checked(values["conductivity"], self.dimension, f"{prefix}conductivity"),
             datum(values["capacity"], f"{prefix}capacity", positive=True),
@@ -122,7 +145,8 @@ class Heat(Problem):
     """capacity · u_t - div(Λ ∇u) = source in `domain`, for 0 ≤ t ≤ duration.
 
     As `Diffusion`, except that source and boundary data are functions of (x, t), with t [N].
-    `conductivity`, `capacity` and `initial` are functions of x alone.
+    `conductivity`, `capacity` and `initial` are functions of x alone. `events` are times at which
+    data switch; a pulse between two of them is seen however short it is.
     """
 
     duration: float
@@ -138,8 +162,13 @@ class Heat(Problem):
         initial: Any,
         duration: float,
         materials: Sequence[Material] = (),
+        events: Any = (),
     ) -> None:
+        self.duration = number(duration, "duration", positive=True)
         values = {"conductivity": conductivity, "capacity": capacity, "source": source}
         super().__init__(domain, values, boundary, materials)
         self.initial = datum(initial, "initial")
-        self.duration = number(duration, "duration", positive=True)
+        times = as_float64(events, "events").flatten().unique()
+        if not (inside := (times >= 0) & times.isfinite()).all():
+            raise ValueError(f"events must be times from 0 on, got {times[~inside][0].item()}")
+        self.events = tuple(times[(times > 0) & (times < self.duration)].tolist())

@@ -6,7 +6,7 @@ what they enclose, and `Layout` puts one interface on all three.
 """
 
 from .domains import Ball, Box, Disk, Domain, Interval, Polygon
-from .layout import Layout
+from .layout import Layout, overlap
 from .records import OUTSIDE, Facet, Sector, Vertex
 
 __all__ = [
@@ -21,4 +21,5 @@ __all__ = [
     "Polygon",
     "Sector",
     "Vertex",
+    "overlap",
 ]

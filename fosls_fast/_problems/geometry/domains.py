@@ -83,6 +83,11 @@ class Domain:
             rest._witnesses = rest.partition.scatter(unit)
         return rest
 
+    def terms(self) -> list["Domain"]:
+        """The outer shape, and the outer shape of each part that is cut out of it."""
+        pairs = zip(self.tree, self._recipes, strict=True)
+        return [Domain((Node(n.shape, -1),), (recipe,)) for n, recipe in pairs if n.parent <= 0]
+
     def __repr__(self) -> str:
         def show(k: int) -> str:
             holes = [j for j, node in enumerate(self.tree) if node.parent == k]

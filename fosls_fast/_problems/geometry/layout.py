@@ -10,11 +10,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .arrays import as_points, cluster, float32_slack
+from .arrays import as_points, cluster, float32_slack, lattice
 from .domains import Box, Domain, partition_of
 from .plane import Plane
 from .records import OUTSIDE, Array, Facet, Indices, Vertex, Wall
 from .rules import Rule, groups, join, pick, sobol, sobol_blocks, tensor_rule
+from .shapes import Block
 
 _SPARSE = 0.1  # a domain that fills less of its bounding box is sampled without rejection
 
@@ -96,6 +97,15 @@ class Layout:
             pending = pending[~inside]
         return moved
 
+    def within(self, x: Array, normal: Array) -> Array:
+        """Points of the boundary, kept from lying outside by rounding, where data may be undefined.
+
+        Those on a face that is normal to an axis keep its exact coordinate.
+        """
+        lo, hi = self.domain.bounds
+        slanted = abs(normal).max(-1, keepdims=True) < 1
+        return np.clip(x - 8 * np.spacing(max(-lo.min(), hi.max())) * slanted * normal, lo, hi)
+
     def locate_boundary(self, x: ArrayLike) -> tuple[Indices, Array]:
         """Each point's index into `domain.sides` (-1 off the boundary) and outward normal."""
         parts = self.domain.partition
@@ -139,6 +149,7 @@ class Layout:
             x, normal = np.empty((2, m, d))
             for j, i in groups(chosen):
                 x[i], normal[i] = own[j].place(u[i])
+            x = self.within(x, normal)
             facets.append(Facet(x, np.full(m, measures[k] / m), normal, sides[k], OUTSIDE))
         return facets
 
@@ -219,6 +230,18 @@ class Layout:
         normal = np.zeros(x.shape)
         normal[:, axis] = 1 if upwards else -1
         return Facet(x, w, normal, None, region_b) if len(w) else None
+
+
+def overlap(a: Domain, b: Domain) -> bool:
+    """Whether two domains share any volume."""
+    one, other = a.tree[0].shape, b.tree[0].shape
+    lo, hi = np.maximum(one.lo, other.lo), np.minimum(one.hi, other.hi)
+    if (lo >= hi).any():
+        return False
+    if all(len(part.tree) == 1 and isinstance(part.tree[0].shape, Block) for part in (a, b)):
+        return True
+    x = lattice(lo, hi, 32)  # a few points show most overlaps; the exact geometry settles the rest
+    return bool((a.contains(x) & b.contains(x)).any()) or 1 in Layout(a, [b]).present
 
 
 def _box(lo: ArrayLike, hi: ArrayLike) -> tuple[Array, Array]:
