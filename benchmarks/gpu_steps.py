@@ -17,7 +17,6 @@ import fosls_fast as ff
 from benchmarks import peers
 from benchmarks.test_step import as_task, plasma, step_flops
 from fosls_fast._kernels import Layers, backend
-from fosls_fast._lsq.streams import merge
 
 SECONDS = 0.3  # the least time to spend on a measurement
 
@@ -50,7 +49,7 @@ def make_step(method, net, loss, device):
         step = peers.torch_step(net, lambda: loss(net))
     else:
         # One batch of each kind, as a peer has no reason to split the points.
-        task, data = as_task(merge(loss.objective.batches(Layers.of(net)), sys.maxsize))
+        task, data = as_task(loss.objective.batches(net))
         if method.startswith("jax"):
             return peers.COMPILED[method](net, task, data)
         data = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), data)
@@ -107,7 +106,7 @@ def measure(method, case, device, dtype):
         row["bytes"] = torch.cuda.max_memory_allocated()
     if method == "fused":
         layers = Layers.of(net.to(device))
-        flops = step_flops(layers, loss.objective.batches(layers))
+        flops = step_flops(layers, loss.objective.batches(net))
         row["share"] = flops / row["seconds"] / peak(device, dtype)
     return row
 

@@ -9,7 +9,6 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import fosls_fast as ff
 from benchmarks import peers
 from benchmarks.test_step import as_task, make_loss
-from fosls_fast._kernels import Layers
 from fosls_fast._training.marquardt import BEND, PROBE
 
 DAMPING = 1.0  # enough for the first step to be accepted, so that all do the same work
@@ -48,7 +47,7 @@ def jitted(net, loss, block=None):
     from jax.scipy.linalg import cho_factor, cho_solve
 
     jax.config.update("jax_enable_x64", True)
-    jnp, batches = jax.numpy, loss.objective.batches(Layers.of(net))
+    jnp, batches = jax.numpy, loss.objective.batches(net)
     entries = [[row.any(0).nonzero().tolist() for row in b.a.unbind(1)] for b in batches]
     parameters, data = jax.tree.map(
         lambda tensor: jnp.asarray(tensor.detach().numpy()),

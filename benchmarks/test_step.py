@@ -99,7 +99,7 @@ def test_step(race, make_net, shape, name, method):
     loss = make_loss(name, shape[2])
     net = make_net(loss.inputs, loss.outputs)
     layers, flops = Layers.of(net), None
-    batches = loss.objective.batches(layers)
+    batches = loss.objective.batches(net)
     if method == "fused":
         step = peers.torch_step(net, lambda: loss(net))
         flops = step_flops(layers, batches)

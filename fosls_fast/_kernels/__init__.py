@@ -2,9 +2,11 @@
 
 from .backend import backend_info
 from .batch import Batch, Seeds
-from .jets import Jet, jet
+from .derivatives import Network, batch_rows, first_tensor, jet
+from .jets import Jet, LazyJet
 from .network import MLP, Layers, Sine
 from .operations import features, gram, jacobian, push, residuals, squares
+from .pointwise import Pointwise
 from .threads import one_thread, side_by_side, threads_for
 
 __all__ = [
@@ -12,10 +14,15 @@ __all__ = [
     "Batch",
     "Jet",
     "Layers",
+    "LazyJet",
+    "Network",
+    "Pointwise",
     "Seeds",
     "Sine",
     "backend_info",
+    "batch_rows",
     "features",
+    "first_tensor",
     "gram",
     "jacobian",
     "jet",

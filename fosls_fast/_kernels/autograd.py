@@ -28,7 +28,8 @@ def flatten(batches: Sequence[Batch]) -> tuple[list[Tensor | None], list[int]]:
 def spread(flat: Tensor, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
     """Views of a flat gradient in the shapes of the wanted `tensors`; None for the others."""
     sizes = [tensor.numel() for tensor, want in zip(tensors, wanted, strict=True) if want]
-    pieces = iter(flat.unsafe_split_with_sizes(sizes))  # cheaper than views that autograd tracks
+    # The unsafe split is cheaper than views that autograd tracks, but vmap has no rule for it.
+    pieces = iter(flat.split(sizes) if is_batched(flat) else flat.unsafe_split_with_sizes(sizes))
     return [
         None if not want else next(pieces) if tensor.ndim == 1 else next(pieces).view_as(tensor)
         for tensor, want in zip(tensors, wanted, strict=True)
@@ -51,20 +52,20 @@ def _through_twin(
     return [next(gradients) if want else None for want in wanted]
 
 
-def _is_batched(tensor: Tensor) -> bool:
+def is_batched(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return False
     functorch = torch._C._functorch
     return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
 
 
 def take_apart(out: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
     """The value [N, O], first-order [N, O, F] and second-order [N, O, K] streams of a jet."""
-    # Unlike views, these may be changed in place, which is safe as nothing else reads `out`.
-    value, *rest = out.mT.unsafe_split_with_sizes([1, first, out.shape[1] - 1 - first], 2)
-    return value.squeeze_(2), rest[0], rest[1]
+    return out[:, 0].clone(), out[:, 1 : 1 + first].mT.clone(), out[:, 1 + first :].mT.clone()
 
 
 class Push(torch.autograd.Function):
-    """The op `push`. With `apart` it includes `take_apart`, which spares three nodes and a copy."""
+    """The op `push`. With `apart` it does the work of `take_apart` too, with no nodes or copies."""
 
     @staticmethod
     def forward(
@@ -79,7 +80,11 @@ class Push(torch.autograd.Function):
         ctx.codes, ctx.plan = codes, plan
         ctx.save_for_backward(coefficients, streams, *tensors)
         out = ops.call("push", tensors, codes, streams, coefficients, plan)
-        return take_apart(out, plan[0]) if apart else out
+        if not apart:
+            return out
+        # Unlike views, these may be changed in place, which is safe as nothing else reads `out`.
+        value, *rest = out.mT.unsafe_split_with_sizes([1, plan[0], out.shape[1] - 1 - plan[0]], 2)
+        return value.squeeze_(2), *rest
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor, *rest: Tensor) -> tuple[Tensor | None, ...]:
@@ -90,7 +95,7 @@ class Push(torch.autograd.Function):
         needed = ctx.needs_input_grad[3:]
         sideways, inward, *wanted = needed
         # `pull` has no gradient in the coefficients, and takes one cotangent at a time.
-        if sideways or torch.is_grad_enabled() or _is_batched(cotangent):
+        if sideways or torch.is_grad_enabled() or is_batched(cotangent):
 
             def twin(coefficients: Tensor | None, streams: Tensor, *tensors: Tensor) -> Tensor:
                 products = tuple(zip(plan[2::3], plan[3::3], plan[4::3], strict=True))

@@ -46,6 +46,15 @@ def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
+def transform() -> str | None:
+    """Which of torch's transforms is at work, and would be blind to the kernels."""
+    if torch._C._are_functorch_transforms_active():
+        return "torch.func transforms cannot see into them"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "forward-mode AD cannot see into them"
+    return None
+
+
 def is_fused(
     backend: str, device: torch.device, dtype: torch.dtype, obstacle: str | None = None
 ) -> bool:
@@ -54,7 +63,7 @@ def is_fused(
         return False
     if backend not in ("auto", "fused"):
         raise ValueError(f"backend must be 'auto', 'fused' or 'reference'; got {backend!r}")
-    obstacle = obstacle or _obstacle(device, dtype)
+    obstacle = transform() or obstacle or _obstacle(device, dtype)
     if obstacle is None:
         return True
     message = f"the fused kernels cannot run: {obstacle}"

@@ -27,7 +27,7 @@ def _check(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: Tensor
         )
 
 
-def _pairs(second: Iterable[tuple[int, int]], inputs: int) -> list[tuple[int, int]]:
+def as_pairs(second: Iterable[tuple[int, int]], inputs: int) -> list[tuple[int, int]]:
     try:
         pairs = [(operator.index(i), operator.index(j)) for i, j in second]
     except (TypeError, ValueError):
@@ -82,7 +82,7 @@ class Seeds:
         """The value at `x` [N, D], ∂_i for each axis, and ∂_i ∂_j for each pair in `second`."""
         _check("x", x, ("N", "D"), x)
         points, inputs = x.shape
-        pairs = _pairs(second, inputs)
+        pairs = as_pairs(second, inputs)
         directions = torch.eye(inputs + len(pairs), inputs, dtype=x.dtype, device=x.device)
         streams = torch.cat([x[:, None], directions.expand(points, -1, -1)], dim=1)
         products = tuple((1 + inputs + k, 1 + i, 1 + j) for k, (i, j) in enumerate(pairs))
@@ -137,6 +137,10 @@ class Batch:
         """This batch in `dtype` on `device`, laid out as the kernels read it."""
         a, b = (tensor.to(device, dtype).contiguous() for tensor in (self.a, self.b))
         return Batch(self.seeds.to(dtype, device), a, b)
+
+    def times(self, factors: Tensor) -> Batch:
+        """This batch with its rows scaled by one factor, or one for each of the R."""
+        return Batch(self.seeds, self.a * factors[:, None, None], self.b * factors)
 
     def rows(self, out: Tensor) -> Tensor:
         """The rows [N, R] of an output jet [N, S, O]."""

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 
 
 class Sine(nn.Module):
@@ -29,7 +30,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 }
 _CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
 _NAMES = {kind: name for name, kind in ACTIVATIONS.items()}
-_LINEAR = ("weight", "bias")  # a parametrised or pruned layer holds other names
+_LINEAR = {"weight", "bias"}  # a parametrised or pruned layer holds other names
 _SETTINGS: dict[str, dict[str, object]] = {
     "gelu": {"approximate": "none"},
     "softplus": {"beta": 1, "threshold": 20},
@@ -74,37 +75,38 @@ class MLP(nn.Sequential):
         return super().__getitem__(index)
 
 
+def _runs(module: nn.Module, forward: object) -> bool:
+    """Whether calling `module` runs `forward` and nothing else."""
+    kind = type(module)
+    return (
+        kind.forward is forward
+        and kind.__call__ is nn.Module.__call__
+        and kind._call_impl is nn.Module._call_impl
+        and "forward" not in module.__dict__
+        and not module._forward_hooks
+        and not module._forward_pre_hooks
+        and not module._backward_hooks
+        and not module._backward_pre_hooks
+    )
+
+
 def _flatten(module: nn.Module, leaves: list[nn.Module]) -> list[nn.Module]:
     """The modules that calling `module` runs, in order."""
-    if (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    ):
-        raise ValueError(
-            f"net has a hook or a replaced forward on its {type(module).__name__}, which the "
-            "kernels would skip; remove it"
-        )
-    kind = type(module)
-    if kind.forward is nn.Sequential.forward:
-        for child in module._modules.values():
-            _flatten(child, leaves)  # type: ignore[arg-type]
-    elif kind is not nn.Identity:
+    if _runs(module, nn.Sequential.forward):
+        for child in module:  # type: ignore[attr-defined]
+            _flatten(child, leaves)
+    elif not _runs(module, nn.Identity.forward):
         leaves.append(module)
     return leaves
 
 
-def _name(module: nn.Module) -> str:
+def _name(module: nn.Module) -> str | None:
+    """The activation that `module` is, if the kernels have it."""
     name = _NAMES.get(type(module))
-    if name is None:
-        known = ", ".join(kind.__name__ for kind in _NAMES)
-        raise TypeError(
-            f"net has a {type(module).__name__} where an activation belongs; use one of {known}"
-        )
+    if name is None or not _runs(module, type(module).forward):
+        return None
     if name in _SETTINGS and any(getattr(module, k) != v for k, v in _SETTINGS[name].items()):
-        raise ValueError(f"net has {module}; use {type(module).__name__}() with its defaults")
+        return None
     return name
 
 
@@ -157,27 +159,21 @@ class Layers:
             raise TypeError(f"net must have real floating-point parameters; got {self.dtype}")
 
     @staticmethod
-    def of(net: nn.Module) -> Layers:
-        """The view of a Sequential that alternates Linear layers and activations."""
-        if not isinstance(net, nn.Module) or type(net).forward is not nn.Sequential.forward:
-            raise TypeError(
-                "net must be an MLP, or an nn.Sequential of Linear layers and activations with no "
-                f"forward of its own; got {type(net).__name__}"
-            )
+    def of(net: object) -> Layers | None:
+        """The view of a Sequential that alternates Linear layers and activations, or None."""
+        if not isinstance(net, nn.Sequential) or _has_any_global_hook():
+            return None
         modules = _flatten(net, [])
+        activations = [_name(module) for module in modules[1::2]]
+        if len(modules) % 2 == 0 or None in activations:
+            return None
         weights, biases = [], []
         for module in modules[::2]:
             parameters = module._parameters
-            if type(module).forward is not nn.Linear.forward or tuple(parameters) != _LINEAR:
-                raise TypeError(
-                    f"net has a {type(module).__name__} where a plain nn.Linear belongs; "
-                    "alternate Linear layers and activations"
-                )
+            if not _runs(module, nn.Linear.forward) or parameters.keys() != _LINEAR:
+                return None
             weights.append(parameters["weight"])
             biases.append(parameters["bias"])
-        activations = [_name(module) for module in modules[1::2]]
-        if len(modules) % 2 == 0:
-            raise ValueError("net must end with an nn.Linear; add one, or drop the last activation")
         return Layers(weights, biases, activations)  # type: ignore[arg-type]
 
     @staticmethod

@@ -42,8 +42,6 @@ def _check_batch(layers: Layers, batch: Batch) -> None:
 
 def _is_fused(backend: str, layers: Layers, *jets: Seeds) -> bool:
     obstacle = cuda.excess(layers, jets) if layers.weights[0].is_cuda else None
-    if torch._C._are_functorch_transforms_active():
-        obstacle = "torch.func transforms cannot see into them"
     return is_fused(backend, layers.device, layers.dtype, obstacle)
 
 
@@ -104,25 +102,36 @@ def residuals(layers: Layers, batch: Batch, backend: str = "auto") -> Tensor:
     return ops.jacobian(layers.tensors, layers.codes, wanted, *flatten([batch]))[0]
 
 
-def jacobian(layers: Layers, batch: Batch, backend: str = "auto") -> tuple[Tensor, Tensor]:
-    """The rows [N R] and their Jacobian [N R, P] in the parameters that require grad."""
+def jacobian(
+    layers: Layers,
+    batch: Batch,
+    backend: str = "auto",
+    parameters: Sequence[Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The rows [N R] and their Jacobian [N R, P] in `parameters`: by default, all to be trained."""
     _check_batch(layers, batch)
-    wanted = [tensor.requires_grad for tensor in layers.tensors]
+    if parameters is None:
+        parameters = [tensor for tensor in layers.parameters if tensor.requires_grad]
+    chosen = set(map(id, parameters))
+    wanted = [id(tensor) in chosen for tensor in layers.tensors]
     if _is_fused(backend, layers, batch.seeds):
         r, matrix = ops.jacobian(layers.tensors, layers.codes, wanted, *flatten([batch]))
     else:
         r, matrix = reference.jacobian(layers, batch, wanted)
-    trained = [tensor for tensor in layers.tensors if tensor.requires_grad]
-    return r.flatten(), _add_tied_columns(matrix.flatten(0, 1), trained)
+    used = [tensor for tensor in layers.tensors if id(tensor) in chosen]
+    return r.flatten(), _arrange(matrix.flatten(0, 1), used, parameters)
 
 
-def _add_tied_columns(matrix: Tensor, tensors: list[Tensor]) -> Tensor:
-    if len({id(tensor) for tensor in tensors}) == len(tensors):
+def _arrange(matrix: Tensor, used: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
+    """Columns for `parameters`, from those for the tensors `used`, among which some may be tied."""
+    if list(map(id, used)) == list(map(id, parameters)):
         return matrix
-    blocks: dict[int, Tensor] = {}
-    for tensor, block in zip(tensors, matrix.split([t.numel() for t in tensors], 1), strict=True):
-        blocks[id(tensor)] = blocks.get(id(tensor), 0) + block
-    return torch.cat(list(blocks.values()), dim=1)
+    sizes = [p.numel() for p in parameters]
+    result = matrix.new_zeros(len(matrix), sum(sizes))
+    columns = dict(zip(map(id, parameters), result.split(sizes, 1), strict=True))
+    for tensor, block in zip(used, matrix.split([t.numel() for t in used], 1), strict=True):
+        columns[id(tensor)] += block
+    return result
 
 
 def gram(matrix: Tensor, out: Tensor, backend: str = "auto") -> None:

@@ -66,17 +66,16 @@ def compress(rows: Rows, inputs: Jet, pairs: Pairs) -> Batch:
     return Batch(Seeds(torch.stack(seeds, 1), count, tuple(products), factors), a, rows.target)
 
 
-def merge(batches: Sequence[Batch], limit: int) -> list[Batch]:
-    """The same rows in fewer batches: those alike and shorter than `limit` are joined."""
-    groups: dict[object, list[Batch]] = {}
-    for i, batch in enumerate(batches):
-        seeds = batch.seeds
-        kind = (seeds.first, seeds.products, seeds.coefficients is None, batch.a.shape[1:])
-        groups.setdefault(kind if len(batch) < limit else i, []).append(batch)
-    return [group[0] if len(group) == 1 else _join(group) for group in groups.values()]
+def structure(batch: Batch) -> object:
+    """What batches must share to be joined."""
+    seeds = batch.seeds
+    return seeds.first, seeds.products, seeds.coefficients is None, batch.a.shape[1:]
 
 
-def _join(group: list[Batch]) -> Batch:
+def join(group: Sequence[Batch]) -> Batch:
+    """One batch for several of the same structure."""
+    if len(group) == 1:
+        return group[0]
     seeds = [batch.seeds for batch in group]
     factors = [s.coefficients for s in seeds if s.coefficients is not None]
     streams, like = torch.cat([s.streams for s in seeds]), seeds[0]
@@ -84,12 +83,21 @@ def _join(group: list[Batch]) -> Batch:
     return Batch(joined, torch.cat([b.a for b in group]), torch.cat([b.b for b in group]))
 
 
+def as_seeds(jet: Jet, pairs: Pairs) -> Seeds:
+    """A stream for each derivative in `jet`."""
+    axes = jet.first.shape[2]
+    streams = torch.cat([jet.value[:, :, None], jet.first, jet.second], 2).mT
+    products = tuple((1 + axes + k, 1 + i, 1 + j) for k, (i, j) in enumerate(pairs))
+    return Seeds(streams, axes, products)
+
+
+def as_jet(streams: Tensor, axes: int) -> Jet:
+    """The inverse of `as_seeds`, for streams [N, S, O]."""
+    return Jet(streams[:, 0], streams[:, 1 : 1 + axes].mT, streams[:, 1 + axes :].mT)
+
+
 @torch.no_grad()
 def compose(layers: Layers, inputs: Jet, pairs: Pairs, backend: str = "auto") -> Jet:
     """The jet of net(m(p)), given the jet `inputs` of m; both are float64 on the CPU."""
-    axes = inputs.first.shape[2]
-    streams = torch.cat([inputs.value[:, :, None], inputs.first, inputs.second], 2).mT
-    products = tuple((1 + axes + k, 1 + i, 1 + j) for k, (i, j) in enumerate(pairs))
-    seeds = Seeds(streams, axes, products).to(layers.dtype, layers.device)
-    out: Tensor = push(layers, seeds, backend).to("cpu", torch.float64).mT
-    return Jet(out[:, :, 0], out[:, :, 1 : 1 + axes], out[:, :, 1 + axes :])
+    seeds = as_seeds(inputs, pairs).to(layers.dtype, layers.device)
+    return as_jet(push(layers, seeds, backend).to("cpu", torch.float64), seeds.first)

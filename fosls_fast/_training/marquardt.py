@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._kernels import Batch, Layers, gram, jacobian, residuals, squares
+from .._kernels import gram
 from .objective import Objective
 
 ENTRIES = 1 << 20  # of the Jacobian held at once on a CPU; a GPU takes 64 times as many
@@ -17,26 +17,25 @@ ATTEMPTS = 24  # rejected steps in a row that mean no step will do
 
 
 class Marquardt:
-    """Minimises an objective over a float64 copy of a network.
+    """Minimises an objective in float64, to which the network is raised until `store`.
 
     The normal equations square the condition number, which float32 cannot afford.
     """
 
-    def __init__(self, objective: Objective, layers: Layers, damping: float | None) -> None:
-        self.objective, self.damping = objective, damping
-        self._targets = [p for p in layers.parameters if p.requires_grad]
-        self.theta = torch.cat([p.detach().flatten() for p in self._targets]).double()
-        # The copy's trainable tensors are views of `_at`, so that one write moves them all.
+    def __init__(
+        self, objective: Objective, net: nn.Module, parameters: list[Tensor], damping: float | None
+    ) -> None:
+        self.objective, self.damping, self._net, self._targets = objective, damping, net, parameters
+        self._terms = range(len(objective.terms))
+        self.theta = torch.cat([p.detach().flatten() for p in parameters]).double()
+        tensors = {id(t): t for t in (*net.parameters(), *net.buffers(), *parameters)}
+        self._originals = [(t, t.data) for t in tensors.values() if t.is_floating_point()]
+        for tensor, data in self._originals:
+            tensor.data = data.double()
+        # The trainable tensors are views of `_at`, so that one write moves them all.
         self._at = self.theta.clone()
-        self._leaves = [part.detach().requires_grad_() for part in self._shaped(self._at)]
-        leaves = dict(zip(map(id, self._targets), self._leaves, strict=True))
-
-        def copy(tensor: Tensor) -> Tensor:
-            return leaves[id(tensor)] if id(tensor) in leaves else tensor.detach().double()
-
-        biases = [None if bias is None else copy(bias) for bias in layers.biases]
-        self._layers = Layers([copy(w) for w in layers.weights], biases, layers.activations)
-        self._begin()
+        for target, part in zip(parameters, self._shaped(self._at), strict=True):
+            target.data = part
 
     def step(self) -> bool:
         """Take one step that lowers `value`; False if there is none."""
@@ -62,86 +61,77 @@ class Marquardt:
 
     def store(self) -> None:
         """Write the best parameters into the network."""
+        for tensor, data in self._originals:
+            tensor.data = data
         with torch.no_grad():
             for target, part in zip(self._targets, self._shaped(self.theta), strict=True):
                 target.copy_(part)
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
         """Evaluate the start. A fresh network may be outside the range in which nonlinear data
         are defined; its outputs are then drawn in towards zero."""
         self.value = math.inf
-        last = [self._layers.weights[-1], self._layers.biases[-1]]
+        trained = set(map(id, self._targets))
+        last = [p for p in list(self._net.parameters())[-2:] if id(p) in trained]
         for _ in range(10):
             if self._improves(self._at.clone()):
                 return
             for tensor in last:
-                if tensor is not None and tensor.requires_grad:
-                    tensor.detach().mul_(0.5)
-        self._batches = self.objective.batches(self._moved(self.theta))  # raises the cause
-        self.value = self._sum(self._batches)
+                tensor.detach().mul_(0.5)
+        self.value = self._value(self.theta)  # raises the cause
 
     def _shaped(self, flat: Tensor) -> list[Tensor]:
         parts = flat.split([p.numel() for p in self._targets])
         return [part.view(p.shape) for part, p in zip(parts, self._targets, strict=True)]
 
-    def _moved(self, theta: Tensor) -> Layers:
-        self._at.copy_(theta)
-        return self._layers
-
     @torch.no_grad()
-    def _sum(self, batches: list[Batch]) -> float:
-        part = squares(self._layers, batches, self.objective.backend)
-        return self.objective.ranks.add(part).item()
+    def _value(self, theta: Tensor) -> float:
+        self._at.copy_(theta)
+        return self.objective.value(self._net).item()
 
     def _normal_equations(self) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """JᵀJ (its lower triangle), Jᵀr, and r for each batch."""
-        layers, backend, size = self._moved(self.theta), self.objective.backend, len(self.theta)
+        """JᵀJ (its lower triangle), Jᵀr, and r for each term."""
+        objective, size, rows = self.objective, len(self.theta), self._rows(self.theta)
         sums = self.theta.new_zeros(size + 1, size)
-        matrix, gradient, rows = sums[:-1], sums[-1], []
+        matrix, gradient = sums[:-1], sums[-1]
         height = max(512, ENTRIES * (64 if sums.is_cuda else 1) // size)
-        for batch in self._batches:
-            # Filled in place: small pieces kept between the blocks would fragment the heap.
-            points, kept = max(1, height // batch.b.shape[1]), torch.empty_like(batch.b)
-            for start in range(0, len(batch), points):
-                r, block = jacobian(layers, batch[start : start + points], backend)
-                gram(block, matrix, backend)
+        for k, (count, each) in enumerate(r.shape for r in rows):
+            points = max(1, height // each)
+            for start in range(0, count, points):
+                some = slice(start, start + points)
+                r, block = objective.jacobian(self._net, k, self._targets, some)
+                gram(block, matrix, objective.backend)
                 gradient.addmv_(block.T, r)
-                kept[start : start + points] = r.view(-1, kept.shape[1])
-            rows.append(kept)
-        self.objective.ranks.add(sums)
+        objective.ranks.add(sums)
         return matrix, gradient, rows
+
+    @torch.no_grad()
+    def _rows(self, theta: Tensor) -> list[Tensor]:
+        self._at.copy_(theta)
+        return [self.objective.rows(self._net, k) for k in self._terms]
 
     def _curvature(self, velocity: Tensor, rows: list[Tensor]) -> Tensor:
         """Jᵀ r'', with r'' the second derivative of the rows along `velocity`."""
-        backend = self.objective.backend
-        bends = [-2 * r for r in rows]
-        for sign in (1, -1):
-            layers = self._moved(self.theta + sign * PROBE * velocity)
-            for bend, batch in zip(bends, self._batches, strict=True):
-                bend += residuals(layers, batch, backend)
-        # With targets moved so that the rows are r'', the gradient of Σ r² is 2 Jᵀ r'',
-        # and J need not be kept.
-        shifted = [
-            Batch(batch.seeds, batch.a, batch.b + r - bend / PROBE**2)
-            for batch, r, bend in zip(self._batches, rows, bends, strict=True)
-        ]
+        try:
+            above, below = (self._rows(self.theta + s * PROBE * velocity) for s in (1, -1))
+        except ValueError:  # a probe left the range in which nonlinear data are defined
+            above = below = rows
+        self._at.copy_(self.theta)
         total = torch.zeros_like(velocity)
-        if shifted:
-            with torch.enable_grad():
-                value = squares(self._moved(self.theta), shifted, backend)
-            total = torch.cat([g.flatten() for g in torch.autograd.grad(value, self._leaves)]) / 2
+        for k in self._terms:
+            bend = (above[k] - 2 * rows[k] + below[k]) / PROBE**2
+            total += self.objective.pullback(self._net, k, self._targets, bend)
         return self.objective.ranks.add(total)
 
     def _improves(self, theta: Tensor) -> bool:
         try:
-            batches = self.objective.batches(self._moved(theta))
+            value = self._value(theta)
         except ValueError:  # the step left the range in which nonlinear data are defined
-            self.objective.ranks.add(theta.new_tensor(math.inf))
+            self.objective.ranks.add(theta.new_full((1,), math.inf))
             return False
-        value = self._sum(batches)
         if not value < self.value:
             return False
-        self.theta, self._batches, self.value = theta, batches, value
+        self.theta, self.value = theta, value
         return True
 
 

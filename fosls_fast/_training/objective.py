@@ -1,152 +1,192 @@
-"""A weighted sum of mean squares of residuals, held as kernel batches."""
+"""A weighted sum of mean squares of residuals, with all that an optimiser asks of it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import groupby
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._kernels import Batch, Jet, Layers, squares
-from .._lsq.derivatives import Pairs, derive
-from .._lsq.rows import linearise, zero_jet
-from .._lsq.streams import compose, compress, merge
+from .._kernels import Batch, Network, squares
+from .._kernels.nested import gradients
+from .._lsq.streams import join, structure
+from . import library_terms
+from .library_terms import Linear, Nonlinear
 from .ranks import Ranks
+from .terms import Evaluator, Index, Place, Subject, Term, UserTerm, lasting
+from .user_terms import User
 
-BLOCK = 1 << 15  # points whose rows are built at once, which bounds the workspace
-KEPT = 4 * BLOCK  # up to this many points, rows are built at once and kept in float64 as well
-
-Function = Callable[[Jet], Tensor]
-Place = tuple[torch.dtype, torch.device]
-
-
-@dataclass(frozen=True, eq=False)
-class Term:
-    """weight · share · mean over `points` [N, D] of the squared rows of a residual.
-
-    `residual(block)` is the function from the network's jet at `points[block]` to rows [N, R].
-    `names` has a name for each row, or one for all. Terms of one name add up to a part of the
-    loss, which is reported before its `weight`.
-    """
-
-    names: tuple[str, ...]
-    points: Tensor
-    residual: Callable[[slice], Function]
-    pairs: Pairs = ()
-    linear: bool = True
-    weight: float = 1.0
-    share: float = 1.0
-
-
-@dataclass(eq=False)
-class _Block:
-    """Some of a term's points."""
-
-    term: Term
-    index: slice
-    inputs: Callable[[Tensor], Tensor]
-    outputs: int
-
-    def _prepare(self) -> tuple[Jet, Function]:
-        points = self.term.points[self.index]
-        return derive(self.inputs, points, self.term.pairs), self.term.residual(self.index)
-
-    _prepared = cached_property(_prepare)  # nonlinear rows are built again at every step
-
-    @torch.inference_mode(False)
-    def batch(self, about: Layers | None, backend: str) -> Batch:
-        term = self.term
-        inputs, residual = self._prepare() if term.linear else self._prepared
-        if term.linear or about is None:
-            n, _, axes = inputs.first.shape
-            jet = zero_jet(n, self.outputs, axes, len(term.pairs))
-        else:
-            jet = compose(about, inputs, term.pairs, backend)
-        factor = math.sqrt(term.weight * term.share / len(term.points))
-        rows = linearise(lambda jet: factor * residual(jet), jet)
-        return compress(rows, inputs, term.pairs)
+KEPT = 1 << 17  # up to this many points, rows are built at once and kept in float64 as well
 
 
 class Objective:
-    """The sum of `terms` for a network with `outputs` outputs that is fed `inputs(points)`."""
+    """The sum of `terms` for a network with these outer `widths`, fed `inputs(points)`.
+
+    `weights` holds the weight of each name, and may be changed between calls. Methods that take
+    the number `k` of a term see this rank's share of its points, or those at `index` within it.
+    """
 
     def __init__(
         self,
-        terms: Sequence[Term],
+        terms: Sequence[Term | UserTerm],
         inputs: Callable[[Tensor], Tensor],
-        outputs: int,
+        widths: tuple[int, int],
         backend: str,
         ranks: Ranks,
     ) -> None:
         self.terms, self.backend, self.ranks = terms, backend, ranks
-        blocks = [
-            _Block(term, slice(start, min(start + BLOCK, mine.stop)), inputs, outputs)
-            for term in terms
-            for mine in [ranks.share(len(term.points))]
-            for start in mine[::BLOCK]
-        ]
-        self._linear = [block for block in blocks if block.term.linear]
-        self._nonlinear = [block for block in blocks if not block.term.linear]
-        self._exact: list[Batch] | None = None
-        self._place: Place | None = None
-        self._separate: list[tuple[Term, Batch]] = []
-        self._merged: list[Batch] = []
-        # Bad data should be refused now, not at the first step. Many points wait for the
-        # network's dtype, so that they are held once.
-        if sum(len(term.points) for term in terms) <= KEPT:
-            self._exact = [block.batch(None, backend) for block in self._linear]
-        else:
-            for block in {block.term: block for block in blocks}.values():
-                block.batch(None, backend)
+        self.widths, outputs = widths, widths[1]
+        self.weights = {name: term.weight for term in terms for name in term.names}
+        self._evaluators: list[Evaluator] = []
+        self._weighing: _Weighing | None = None
+        # Many points wait for the network's dtype, so that their rows are held once.
+        few = sum(len(term.points) for term in terms) <= KEPT
+        for term in terms:
+            share = ranks.share(len(term.points))
+            if isinstance(term, UserTerm):
+                self._evaluators.append(User(term, share, backend))
+                continue
+            library = (Linear if term.linear else Nonlinear)(term, share, inputs, outputs, backend)
+            if few and isinstance(library, Linear):
+                library.keep()
+            else:
+                library.check()
+            self._evaluators.append(library)
 
-    def batches(self, layers: Layers) -> list[Batch]:
-        """This rank's rows in the dtype of `layers`; nonlinear ones are tangent there."""
-        place = (layers.dtype, layers.device)
-        if place != self._place:
-            self._move(place)
-        if not self._nonlinear:
-            return self._merged
-        return self._merged + merge(self._tangent(layers), BLOCK)
+    def value(self, net: Network) -> Tensor:
+        """The objective, differentiable in all that it reads."""
+        subject = Subject.of(net, self.widths)
+        weighing, parts = self._weigh(subject.place), []
+        if subject.layers and weighing.linear:
+            parts.append(squares(subject.layers, weighing.batches(), self.backend))
+        for evaluator, weights in zip(self._evaluators, weighing.weights, strict=True):
+            if not (subject.layers and isinstance(evaluator, Linear)):
+                parts.append(evaluator.squares(subject, None, weights))
+        return self.ranks.total(sum(parts[1:], parts[0]))
 
-    def value(self, layers: Layers) -> Tensor:
-        """The objective, differentiable in the parameters."""
-        part = squares(layers, self.batches(layers), self.backend)
-        return part if self.ranks.count == 1 else self.ranks.total(part, layers.parameters)
-
-    def parts(self, layers: Layers) -> dict[str, Tensor]:
+    def parts(self, net: Network) -> dict[str, Tensor]:
         """The named parts, before their weights."""
-        self._move((layers.dtype, layers.device))
-        zero = layers.weights[0].new_zeros(())
-        parts = {name: zero for term in self.terms for name in term.names}
-        tangent = zip([block.term for block in self._nonlinear], self._tangent(layers), strict=True)
-        for term, batch in [*self._separate, *tangent]:
-            names = term.names
-            for name in dict.fromkeys(names):
-                rows = [r for r, other in enumerate(names) if other == name]
-                some = batch
-                if len(rows) < len(names):
-                    some = Batch(batch.seeds, batch.a[:, rows], batch.b[:, rows])
-                parts[name] = parts[name] + squares(layers, [some], self.backend) / term.weight
-        return {name: self.ranks.total(part, layers.parameters) for name, part in parts.items()}
+        subject, parts = Subject.of(net, self.widths), dict[str, Tensor]()
+        dtype, device = subject.place
+        for term, evaluator in zip(self.terms, self._evaluators, strict=True):
+            for name in dict.fromkeys(term.names):
+                chosen = torch.tensor([n == name for n in term.names], dtype=dtype, device=device)
+                part = evaluator.squares(subject, None, chosen)
+                parts[name] = parts[name] + part if name in parts else part
+        return {name: self.ranks.total(part) for name, part in parts.items()}
 
-    def _tangent(self, layers: Layers) -> list[Batch]:
-        place = (layers.dtype, layers.device)
-        return [block.batch(layers, self.backend).to(*place) for block in self._nonlinear]
+    def parameters(self, net: Network) -> list[Tensor]:
+        """Every leaf that requires grad and that the objective reads, the network's first."""
+        subject = Subject.of(net, self.widths)
+        found = {id(p): p for each in self._evaluators for p in each.parameters(subject)}
+        own = net.parameters() if isinstance(net, nn.Module) else ()
+        return [*[found.pop(id(p)) for p in own if id(p) in found], *found.values()]
 
-    @torch.inference_mode(False)  # the batches outlive the caller's mode
-    def _move(self, place: Place) -> None:
-        if place == self._place:
+    def capturable(self, net: Network) -> bool:
+        """Whether `value` and its backward never wait for the device."""
+        subject = Subject.of(net, self.widths)
+        return all(evaluator.capturable(subject) for evaluator in self._evaluators)
+
+    def reweigh(self) -> None:
+        """Write `weights` into the tensors that a captured CUDA graph reads."""
+        if self._weighing:
+            self._weigh(self._weighing.place)
+
+    def share(self, k: int) -> range:
+        return self._evaluators[k].share
+
+    def rows(self, net: Network, k: int, index: Index = None, weighted: bool = True) -> Tensor:
+        """[n, R], differentiable. If `weighted`, the objective is the sum of all their squares."""
+        subject, term = Subject.of(net, self.widths), self.terms[k]
+        rows = self._evaluators[k].rows(subject, index)
+        if weighted:
+            return rows * self._weigh(subject.place).weights[k].sqrt()
+        return rows * math.sqrt(len(term.points) / term.share)
+
+    def squares(self, net: Network, k: int, index: Index = None) -> Tensor:
+        """The sum of the squares of the weighted rows."""
+        subject = Subject.of(net, self.widths)
+        return self._evaluators[k].squares(subject, index, self._weigh(subject.place).weights[k])
+
+    def jacobian(
+        self, net: Network, k: int, parameters: Sequence[Tensor], index: Index = None
+    ) -> tuple[Tensor, Tensor]:
+        """The weighted rows [n R] and their derivatives [n R, P] in the `parameters`."""
+        subject = Subject.of(net, self.widths)
+        r, matrix = self._evaluators[k].jacobian(subject, index, parameters)
+        if any(self.weights[name] != 1 for name in self.terms[k].names):
+            roots = self._weigh(subject.place).weights[k].sqrt()
+            matrix.view(*r.shape, matrix.shape[1]).mul_(roots[:, None])
+            r = r * roots
+        return r.flatten(), matrix
+
+    @torch.enable_grad()
+    def pullback(
+        self, net: Network, k: int, parameters: Sequence[Tensor], v: Tensor, index: Index = None
+    ) -> Tensor:
+        """Jᵀv [P] for the weighted rows."""
+        rows = self.rows(net, k, index)
+        parts = gradients(rows, parameters, v.view_as(rows).to(rows))
+        return torch.cat([part.flatten().to(rows) for part in parts])
+
+    def batches(self, net: Network) -> list[Batch]:
+        """The weighted rows of the affine terms, as the kernels get them."""
+        return self._weigh(Subject.of(net, self.widths).place).batches()
+
+    def _weigh(self, place: Place) -> _Weighing:
+        if self._weighing is None or self._weighing.place != place:
+            self._weighing = _Weighing(self.terms, self._evaluators, place)
+        self._weighing.follow(self.weights)
+        return self._weighing
+
+
+class _Weighing:
+    """The weights as tensors, and the affine terms' weighted rows in as few batches as can be.
+
+    On a GPU a change of weights overwrites both in place, so that a captured graph follows it.
+    """
+
+    def __init__(
+        self, terms: Sequence[Term | UserTerm], evaluators: Sequence[Evaluator], place: Place
+    ) -> None:
+        self.terms, self.place = terms, place
+        self.linear = {k: each for k, each in enumerate(evaluators) if isinstance(each, Linear)}
+        self.weights: list[Tensor] = []  # for each term: one, or one for each row
+        self._values: dict[str, float] | None = None
+        self._batches: list[Batch] = []
+
+    def follow(self, values: dict[str, float]) -> None:
+        if values == self._values:
             return
-        self._place, self._separate, self._merged = None, [], []
-        exact = self._exact or (block.batch(None, self.backend) for block in self._linear)
-        dtype, device = place
-        for term, pairs in groupby(zip(self._linear, exact, strict=True), lambda p: p[0].term):
-            batches = [batch.to(dtype) for _, batch in pairs]
-            if device.type != "cpu":  # a GPU would spend longer waiting for Python than on a block
-                batches = merge(batches, len(term.points))
-            self._separate += [(term, batch.to(dtype, device)) for batch in batches]
-        self._place, self._merged = place, merge([batch for _, batch in self._separate], BLOCK)
+        for name in (name for term in self.terms for name in term.names):
+            if not 0 <= values.get(name, math.nan) < math.inf:
+                raise ValueError(
+                    f"the weight of {name!r} must be finite, and 0 or more; got {values.get(name)}"
+                )
+        self._values = {name: float(value) for name, value in values.items()}
+        with lasting():
+            rows = [[self._values[name] for name in term.names] for term in self.terms]
+            weights = [torch.tensor(row, dtype=self.place[0]).to(self.place[1]) for row in rows]
+            if self.place[1].type == "cpu" or not self.weights:
+                self.weights, self._batches = weights, []
+                return
+            torch._foreach_copy_(self.weights, weights)
+            for old, new in zip(self._batches, self._batches and self._weighted(), strict=True):
+                torch._foreach_copy_([old.a, old.b], [new.a, new.b])
+
+    def batches(self) -> list[Batch]:
+        if not self._batches:
+            with lasting():
+                self._batches = self._weighted()
+        return self._batches
+
+    def _weighted(self) -> list[Batch]:
+        groups: dict[object, list[Batch]] = {}
+        for k, evaluator in self.linear.items():
+            plain = self.place[1].type == "cpu" and bool((self.weights[k] == 1).all())
+            for batch in evaluator.batches(self.place):
+                kind = structure(batch) if len(batch) < library_terms.BLOCK else batch
+                weighted = batch if plain else batch.times(self.weights[k].sqrt())
+                groups.setdefault(kind, []).append(weighted)
+        return [join(group) for group in groups.values()]

@@ -19,7 +19,7 @@ from .._problems.data import At, evaluate, number, whole
 from .._problems.problems import Heat
 from .._results.solution import NotConverged
 from .losses.posed import ProblemLoss, require_posed
-from .objective import Term
+from .terms import Term
 from .train import train
 
 ALL_TRAINED = 2000  # the most parameters of a network that is trained in full
@@ -131,8 +131,8 @@ class _Conditions(ProblemLoss):
     @torch.no_grad()
     def absorb(self, net: nn.Sequential) -> None:
         """Fold the scaling of inputs and output into `net`, which then works in user units."""
-        layers = self.layers(net)
-        first, last = layers.tensors[:2], layers.tensors[-2:]
+        tensors = list(net.parameters())
+        first, last = tensors[:2], tensors[-2:]
         first[0].div_(self._radius)
         first[1].sub_(first[0] @ self._centre)
         last[0].mul_(self.units.spread)
@@ -154,7 +154,7 @@ class _Conditions(ProblemLoss):
 def _fit(net: nn.Module, loss: _Conditions, threshold: float, iterations: int) -> float:
     """Of a large network, only the biases and the outer layers are trained: they are enough."""
     large = sum(p.numel() for p in net.parameters()) > ALL_TRAINED
-    for weight in loss.layers(net).weights[1:-1]:
+    for weight in list(net.parameters())[2:-2:2]:
         weight.requires_grad_(not large)
     reached = train(net, loss, iterations, tol=threshold, progress=False).losses[-1]
     net.requires_grad_()

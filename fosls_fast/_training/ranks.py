@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import forward_ad
+
+from .._kernels.nested import gradients, leaves
 
 
 @dataclass(frozen=True)
@@ -41,31 +44,56 @@ class Ranks:
             for tensor in tensors:
                 dist.broadcast(tensor.detach(), 0)
 
-    def total(self, part: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-        """The sum of a scalar over the ranks, with the gradient of that sum, in one exchange."""
+    def total(self, part: Tensor) -> Tensor:
+        """The sum of a scalar over the ranks, with all the derivatives of that sum."""
         if self.count == 1:
             return part
-        wanted = [p for p in parameters if p.requires_grad and torch.is_grad_enabled()]
-        if not wanted:
-            return self.add(part.detach().clone())
-        if part.requires_grad:
-            slopes = torch.autograd.grad(part, wanted, materialize_grads=True)
-        else:  # this rank has no points
-            slopes = tuple(torch.zeros_like(p) for p in wanted)
-        packed = self.add(torch.cat([t.detach().flatten() for t in (part, *slopes)]))
-        return _Known.apply(packed, *wanted)
+        if torch._C._are_functorch_transforms_active():
+            raise RuntimeError(
+                "torch.func cannot see through a sum over ranks; build the loss with "
+                "distributed=False"
+            )
+        part, tangent = forward_ad.unpack_dual(part)
+        wanted = leaves([part])
+        # The gradient travels with the value, so a plain backward needs no second exchange.
+        slopes = gradients(part, wanted)
+        packed = self.add(torch.cat([t.detach().flatten().to(part) for t in (part, *slopes)]))
+        total = _Sum.apply(_Part(self, part, wanted, packed[1:]), packed[0], *wanted)
+        return total if tangent is None else forward_ad.make_dual(total, self.add(tangent.clone()))
 
 
-class _Known(torch.autograd.Function):
-    """A scalar whose gradient is already known; `packed` holds the one and then the other."""
+class _Part(NamedTuple):
+    """A rank's own term of a sum, with its graph down to the `inputs`."""
+
+    ranks: Ranks
+    value: Tensor
+    inputs: Sequence[Tensor]
+    gradient: Tensor | None = None  # of the whole sum, flat, if that is a scalar and it is known
+
+
+class _Sum(torch.autograd.Function):
+    """A sum over the ranks, as a function of inputs that are the same on all of them.
+
+    Its backward is the sum of the parts' backwards, which is again such a function.
+    """
 
     @staticmethod
-    def forward(ctx: Any, packed: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.gradient, ctx.shapes = packed[1:], [p.shape for p in parameters]
-        return packed[0].clone()
+    def forward(ctx: Any, part: _Part, total: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.part = part
+        ctx.save_for_backward(*inputs)
+        return total.clone()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        parts = (cotangent * ctx.gradient).split([shape.numel() for shape in ctx.shapes])
-        return None, *(part.view(shape) for part, shape in zip(parts, ctx.shapes, strict=True))
+        part, inputs = ctx.part, ctx.saved_tensors
+        if part.gradient is not None and not torch.is_grad_enabled():
+            flat = cotangent * part.gradient
+        else:
+            own = cotangent.detach().requires_grad_()
+            with torch.enable_grad():
+                slopes = gradients(part.value, part.inputs, own, create_graph=True)
+                flat = torch.cat([slope.flatten().to(own) for slope in slopes])
+            below = _Part(part.ranks, flat, [*part.inputs, own])
+            flat = _Sum.apply(below, part.ranks.add(flat.detach().clone()), *inputs, cotangent)
+        pieces = flat.split([tensor.numel() for tensor in inputs])
+        return None, None, *(p.view(t.shape).to(t) for p, t in zip(pieces, inputs, strict=True))

@@ -76,8 +76,9 @@ def train(
     timed = max_seconds not in (None, math.inf)
     limit = number(max_seconds, "max_seconds", positive=True) if timed else math.inf
     damping = None if damping is None else number(damping, "damping", positive=True)
-    layers, ranks, start = loss.layers(net), loss.objective.ranks, time.perf_counter()
-    count = sum(p.numel() for p in layers.parameters if p.requires_grad)
+    net, ranks, start = loss.network(net), loss.objective.ranks, time.perf_counter()
+    parameters = loss.objective.parameters(net)
+    count = sum(p.numel() for p in parameters)
     if count == 0:
         raise ValueError("net has no parameter that requires grad, so there is nothing to train")
     if count > MAX_PARAMETERS:
@@ -86,17 +87,19 @@ def train(
             "use a smaller network, or torch.optim.Adam and then torch.optim.LBFGS on loss(net)"
         )
 
-    method = Marquardt(loss.objective, layers, damping)
-    if not math.isfinite(method.value):
-        raise ValueError(f"the loss of net is {method.value}; are its parameters finite?")
+    method = Marquardt(loss.objective, net, parameters, damping)
 
     def late() -> bool:  # on any rank, so that all stop together
         over = method.theta.new_tensor(time.perf_counter() - start > limit)
         return timed and bool(ranks.add(over))
 
-    losses, reason = [method.value], ""
+    reason = ""
     hidden = True if ranks.rank else None if progress is None else not progress
     try:
+        method.begin()
+        if not math.isfinite(method.value):
+            raise ValueError(f"the loss of net is {method.value}; are its parameters finite?")
+        losses = [method.value]
         with tqdm(total=iterations, desc="train", disable=hidden) as bar:
             while not reason:
                 if method.value <= tol:

@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.parametrizations import weight_norm
 
 import fosls_fast as ff
 from fosls_fast._kernels import Batch, Layers, Seeds, backend, gram, ops, squares
@@ -14,38 +13,18 @@ from fosls_fast._kernels.autograd import flatten
 from .truth import random_batch, shaped_case
 
 
-class Residual(nn.Sequential):
-    def forward(self, x):
-        return x + super().forward(x)
-
-
 def around(*modules):
     return nn.Sequential(nn.Linear(2, 4), *modules, nn.Linear(4, 1))
-
-
-def hooked():
-    net = around(nn.Tanh())
-    net[1].register_forward_hook(lambda module, arguments, out: 2 * out)
-    return net
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: torch.sin, "must be an MLP"),
-        (lambda: Residual(nn.Linear(2, 2)), "no forward of its own"),
-        (lambda: nn.Sequential(), "end with an nn.Linear"),
-        (lambda: nn.Sequential(nn.Linear(2, 4), nn.Tanh()), "end with an nn.Linear"),
-        (lambda: around(), "Linear where an activation belongs"),
-        (lambda: around(nn.ELU()), "ELU where an activation belongs"),
-        (lambda: around(nn.Tanh(), nn.Dropout()), "Dropout where a plain nn.Linear belongs"),
-        (lambda: around(nn.GELU("tanh")), "with its defaults"),
-        (lambda: around(nn.Softplus(beta=2)), "with its defaults"),
-        (lambda: around(nn.Tanh(), weight_norm(nn.Linear(4, 4)), nn.Tanh()), "plain nn.Linear"),
+        (lambda: "net", "must be a module or a function"),
+        (lambda: lambda x: x.sum(), r"must return \[N, O\]"),
         (lambda: around(nn.Tanh(), nn.Linear(5, 4), nn.Tanh()), r"\[4, 5\] after 4 units"),
         (lambda: around(nn.Tanh(), nn.Linear(4, 4).double(), nn.Tanh()), "mixes torch.float32"),
         (lambda: around(nn.ReLU()), "no second derivative"),
-        (hooked, "hook"),
         (lambda: ff.MLP([2]), "widths"),
         (lambda: ff.MLP([2, 0, 1]), "widths"),
         (lambda: ff.MLP([2, 4.5, 1]), "widths"),
@@ -68,6 +47,8 @@ def test_networks(make, message):
         ({"x": torch.zeros(3, 2, device="meta")}, "on meta"),
         ({"second": (0, 0)}, "list of pairs"),
         ({"second": [(0, 2)]}, "axes from 0 to 1"),
+        ({"derivatives": (0, 0)}, "by its axes"),
+        ({"derivatives": [(0, 0, 2)]}, "axes from 0 to 1"),
         ({"backend": "gpu"}, "backend must be"),
     ],
 )

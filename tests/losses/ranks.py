@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 
 import fosls_fast as ff
 
@@ -22,6 +23,26 @@ def run(wrap=lambda net: net, seed=0):
     if seed == 0:  # one rank alone may look at another network, such as its best so far
         loss.solution(ff.MLP([loss.inputs, 4, loss.outputs]))
     return loss(net), loss.terms(net), gradients, ff.train(net, loss, 4).losses
+
+
+def curvature():
+    """How often a hook ran, the gradient, a Hessian-vector product and a forward derivative."""
+    torch.manual_seed(0)
+    net, c = ff.MLP([1, 8, 1]).double(), torch.ones(()).double().requires_grad_()
+    residuals = {
+        "own": ff.Residual(lambda x, j: j.d(0) - c * j.value.cumsum(0) ** 2, POINTS),
+        "local": ff.Residual(lambda x, j: j.d(0, 0) - c * j.value**2, POINTS),
+        "one": ff.Residual(lambda x, j: j.value - 1, POINTS[:1], linear=True),
+    }
+    loss, parameters, calls = ff.ResidualLoss(residuals), [*net.parameters(), c], []
+    with net[0].weight.register_hook(calls.append):
+        loss(net).backward()
+    slopes = torch.autograd.grad(loss(net) ** 2, parameters, create_graph=True)
+    product = torch.autograd.grad(sum(slope.sum() for slope in slopes), parameters)
+    with forward_ad.dual_level():
+        c = forward_ad.make_dual(c, torch.ones_like(c))
+        tangent = forward_ad.unpack_dual(loss(net)).tangent
+    return len(calls), [p.grad for p in parameters], product, tangent
 
 
 def jet_gradient(x, wrap=lambda module: module):
@@ -47,7 +68,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
     parallel = torch.nn.parallel.DistributedDataParallel
     results = run(seed=rank), run(parallel), jet_gradient(POINTS.chunk(2)[rank], parallel)
-    torch.save(results, folder / f"{rank}.pt")
+    torch.save((*results, curvature()), folder / f"{rank}.pt")
     dist.barrier()
     if rank == 1:
         os._exit(0)

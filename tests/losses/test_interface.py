@@ -8,7 +8,7 @@ from cases import SQUARE
 from manufactured import error
 
 import fosls_fast as ff
-from fosls_fast._training import objective
+from fosls_fast._training import library_terms, objective
 
 PLATE = ff.Diffusion(SQUARE, 1, 1, boundary=ff.Dirichlet(0))
 ROD = cases.h4().problem
@@ -52,7 +52,7 @@ def test_resampling_is_seeded_and_resumable(net_for):
 
 def test_blocks_do_not_change_the_loss(monkeypatch, net_for):
     whole = ff.FoslsLoss(ROD, 300)
-    monkeypatch.setattr(objective, "BLOCK", 32)
+    monkeypatch.setattr(library_terms, "BLOCK", 32)
     monkeypatch.setattr(objective, "KEPT", 64)
     split, net = ff.FoslsLoss(ROD, 300), net_for(whole)
     torch.testing.assert_close(split.terms(net), whole.terms(net), rtol=1e-12, atol=0)

@@ -1,5 +1,6 @@
 """A user's own residuals."""
 
+import numpy as np
 import pytest
 import torch
 from cases import SQUARE
@@ -35,25 +36,109 @@ def test_against_nested_autograd(reaction, net_for, grad, agree):
     agree(loss, net, truth, {"wall": 3}, 1e-12)
 
 
-@pytest.mark.parametrize(
-    ("function", "linear"),
-    [
-        (lambda x, jet: 1e9 * jet.first[:, 0, 0] - x[:, 0] * jet.value[:, 0] + 300, True),
-        (lambda x, jet: jet.value.clamp(max=500), False),
-        (lambda x, jet: jet.value.sqrt(), False),
-    ],
-)
-def test_linear_rows_are_built_once(function, linear, net_for):
+def test_rows_said_to_be_linear_are_built_once(net_for):
     calls = []
 
     def counted(x, jet):
         calls.append(x)
-        return function(x, jet)
+        return 1e9 * jet.first[:, 0, 0] - x[:, 0] * jet.value[:, 0] + 300
 
-    loss = ff.ResidualLoss({"r": ff.Residual(counted, INSIDE)})
+    once, always = (
+        ff.ResidualLoss({"r": ff.Residual(counted, INSIDE, linear=flag)}) for flag in (True, None)
+    )
     calls.clear()
-    loss(net_for(loss))
-    assert bool(calls) != linear
+    value = once(net_for(once))
+    assert not calls
+    torch.testing.assert_close(value, always(net_for(once)))
+
+
+def slope(u, x):
+    return torch.autograd.grad(u.sum(), x, create_graph=True)[0][:, :1]
+
+
+# Functions of x, u, u_x, the network and a trainable scalar.
+KINDS = {
+    "coefficient": lambda x, u, u_x, net, c: c * u_x - c.exp(),
+    "network": lambda x, u, u_x, net, c: u - net(x + 1),
+    "autograd": lambda x, u, u_x, net, c: slope((1 + x[:, :1] * u) * u_x, x),
+    "cumsum": lambda x, u, u_x, net, c: c * u_x.cumsum(0) - u,
+    "mean": lambda x, u, u_x, net, c: u - u.mean(),
+    "detached weights": lambda x, u, u_x, net, c: u.detach().cumsum(0).cos() * u_x * c,
+    "closure": lambda x, u, u_x, net, c: u * u_x - INSIDE[:, :1].to(u),
+    "count": lambda x, u, u_x, net, c: u_x / len(x) ** 0.5,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_whatever_a_residual_reads_it_is_what_is_minimised(kind):
+    torch.manual_seed(0)
+    net, c = ff.MLP([2, 6, 1]).double(), torch.tensor(0.7).double().requires_grad_()
+    residual = ff.Residual(lambda x, j: KINDS[kind](x, j.value, j.d(0), net, c), INSIDE, weight=3)
+    loss, x = ff.ResidualLoss({"r": residual}), INSIDE.clone().requires_grad_()
+    objective, parameters = loss.objective, [*net.parameters(), c]
+    for _ in range(2):
+        rows = KINDS[kind](x, net(x), slope(net(x), x), net, c)[:, 0] * (3 / len(x)) ** 0.5
+        matrix = torch.stack([gradient(row, parameters) for row in rows])
+        torch.testing.assert_close(loss(net), rows.square().sum())
+        torch.testing.assert_close(gradient(loss(net), parameters), 2 * rows @ matrix)
+        some = torch.tensor([7, 3, 41])
+        actual = objective.jacobian(net, 0, parameters, some)
+        torch.testing.assert_close(actual, (rows[some], matrix[some]))
+        c.detach().mul_(2)
+    assert any(p is c for p in objective.parameters(net)) == bool(matrix[:, -1].any())
+
+
+def gradient(scalar, parameters):
+    parts = torch.autograd.grad(scalar, parameters, retain_graph=True, materialize_grads=True)
+    return torch.cat([part.flatten() for part in parts])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [lambda x: torch.from_numpy(np.sin(x.numpy()[:, 0])), lambda x: (x @ INSIDE[0]).sin()],
+    ids=["numpy", "float64"],
+)
+def test_sources_that_need_float64_on_the_cpu(source):
+    net = ff.MLP([2, 6, 1])
+    loss = ff.ResidualLoss({"r": ff.Residual(lambda x, j: j.value[:, 0] - source(x), INSIDE)})
+    truth = (net(INSIDE.float())[:, 0] - source(INSIDE)).square().mean()
+    torch.testing.assert_close(loss(net), truth.float())
+
+
+def test_train_finds_a_coefficient():
+    torch.manual_seed(0)
+    x, rate = torch.linspace(0, 1, 30)[:, None], torch.nn.Parameter(torch.tensor(1.0))
+    residuals = {
+        "ode": ff.Residual(lambda x, j: j.d(0) + rate * j.value, x),
+        "data": ff.Residual(lambda x, j, u: j.value - u, x[::5], data=torch.exp(-2.5 * x[::5])),
+    }
+    ff.train(ff.MLP([1, 8, 1]), ff.ResidualLoss(residuals), 40)
+    assert rate.item() == pytest.approx(2.5, rel=1e-3)
+
+
+def test_data_follow_their_points(net_for):
+    def draw(seed):
+        return ff.sample(SQUARE, 9, seed=seed)
+
+    def misfit(x, jet, data):
+        return jet.value * (x - data)
+
+    loss = ff.ResidualLoss({"r": ff.Residual(misfit, draw, data=draw)})
+    loss.resample()
+    assert loss(net_for(loss)) == 0
+    ff.ResidualLoss({"r": ff.Residual(misfit, draw, data=torch.ones(9, 2))}).resample()
+    with pytest.raises(ValueError, match="data belong to the old ones"):
+        ff.ResidualLoss({"r": ff.Residual(misfit, draw, data=draw(0))}).resample()
+
+
+def test_weights_of_points_can_be_changed_and_trained(net_for):
+    weights = torch.nn.Parameter(torch.ones(len(INSIDE), 1))
+    loss = ff.ResidualLoss({"r": ff.Residual(lambda x, j, w: w * j.value, INSIDE, data=weights)})
+    net = net_for(loss)
+    for _ in range(2):
+        truth = (weights * net(INSIDE)).square().mean()
+        torch.testing.assert_close(gradient(loss(net), [weights]), gradient(truth, [weights]))
+        weights.detach().mul_(3)
 
 
 def test_points_from_a_function_are_resampled(net_for):
@@ -68,7 +153,12 @@ def test_points_from_a_function_are_resampled(net_for):
     ("function", "options", "reason"),
     [
         (lambda x, jet: jet.value - x[:, 0], {}, r"shape \[60, 60\]"),
-        (lambda x, jet: jet.value - jet.value.mean(), {}, "mixes points"),
+        (lambda x, jet: jet.value.cumsum(0), {"linear": True}, "each point alone"),
+        (
+            lambda x, jet: jet.value * torch.ones(1, requires_grad=True),
+            {"linear": True},
+            "trainable",
+        ),
         (lambda x, jet: jet.value.detach(), {}, "torch alone"),
         (lambda x, jet: jet.value - (x[:, :1] - 0.5).log(), {}, "not finite"),
         (lambda x, jet: jet.value**2, {"linear": True}, "not affine"),

@@ -39,6 +39,7 @@ def test_ranks_match_one_process(outcome, rank):
     assert (folder / f"{rank}.pt").exists(), errors[rank]
     alone = runpy.run_path(str(SCRIPT))
     expected = alone["run"](), alone["run"](), alone["jet_gradient"](alone["POINTS"])
+    expected += (alone["curvature"](),)
     torch.testing.assert_close(torch.load(folder / f"{rank}.pt"), expected, rtol=1e-7, atol=1e-12)
 
 

@@ -46,5 +46,5 @@ def test_any_rows_survive_compression(sizes, count, density, seed):
 )
 def test_the_losses_take_few_batches_and_streams(make, streams, net_for):
     loss = make()
-    batches = loss.objective.batches(Layers.of(net_for(loss)))
+    batches = loss.objective.batches(net_for(loss))
     assert [batch.a.shape[2] for batch in batches] == streams

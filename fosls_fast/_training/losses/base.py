@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._kernels import Layers
+from ..._kernels import first_tensor
 from ..._problems.data import whole
-from ..objective import Objective, Term
+from ..objective import Objective
 from ..ranks import Ranks
+from ..terms import Term, UserTerm
 
 
 class Loss:
@@ -34,11 +35,11 @@ class Loss:
 
     def __call__(self, net: nn.Module) -> Tensor:
         """The loss: a scalar in the dtype of `net`, on its device."""
-        return self.objective.value(self.layers(net))
+        return self.objective.value(self.network(net))
 
     def terms(self, net: nn.Module) -> dict[str, Tensor]:
         """The named parts of the loss, before their weights."""
-        return self.objective.parts(self.layers(net))
+        return self.objective.parts(self.network(net))
 
     def resample(self) -> None:
         """Draw new points where a count was given. Grids and given points stay."""
@@ -63,35 +64,36 @@ class Loss:
             f"terms={list(terms)})"
         )
 
-    def layers(self, net: nn.Module) -> Layers:
-        """The kernels' view of a network, which all ranks must ask for and then agree on."""
-        layers = self._fitting(net)
-        if self._ranks.count > 1 and layers.weights[0] is not self._agreed:
-            self._ranks.agree(layers.parameters)
-            self._agreed = layers.weights[0]  # which marks the network, wrapped or not
-        return layers
+    def network(self, net: nn.Module) -> nn.Module:
+        """The network to evaluate, which all ranks must ask for and then agree on."""
+        net = self._fitting(net)
+        if self._ranks.count > 1 and (mark := first_tensor(net)) is not self._agreed:
+            buffers = net.buffers() if isinstance(net, nn.Module) else ()
+            frozen = net.parameters() if isinstance(net, nn.Module) else ()
+            tensors = {id(t): t for t in (*frozen, *buffers, *self.objective.parameters(net))}
+            self._ranks.agree(list(tensors.values()))
+            self._agreed = mark  # of the network, wrapped or not
+        return net
 
-    def _fitting(self, net: nn.Module) -> Layers:
+    def _fitting(self, net: nn.Module) -> nn.Module:
         if isinstance(net, nn.parallel.DistributedDataParallel):
             if self._ranks.count == 1 and Ranks.world().count > 1:
                 raise ValueError("net is DistributedDataParallel, but the loss is not distributed")
             net = net.module  # the loss sums gradients over the ranks itself
-        layers = Layers.of(net)
-        if layers.inputs != self.inputs or layers.outputs != self.outputs:
-            raise ValueError(
-                f"net has {layers.inputs} inputs and {layers.outputs} outputs, but this loss needs "
-                f"{self.inputs} and {self.outputs}; build MLP([loss.inputs, ..., loss.outputs])"
-            )
-        return layers
+        if not callable(net):
+            raise TypeError(f"net must be a module, got {type(net).__name__}")
+        return net
 
     @torch.inference_mode(False)  # the points outlive the caller's mode
     def _draw(self, draws: int) -> None:
         terms = self._terms((self.seed + 1_000_003 * draws) % 2**32)
-        self.objective = Objective(terms, self._feed, self.outputs, self.backend, self._ranks)
+        self.objective = Objective(
+            terms, self._feed, (self.inputs, self.outputs), self.backend, self._ranks
+        )
         self._draws = draws
 
     def _feed(self, points: Tensor) -> Tensor:
         return points
 
-    def _terms(self, seed: int) -> list[Term]:
+    def _terms(self, seed: int) -> Sequence[Term | UserTerm]:
         raise NotImplementedError

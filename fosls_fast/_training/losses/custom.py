@@ -1,20 +1,25 @@
-"""A user's own physics: residuals stated as functions of a jet."""
+"""A user's own equations: residuals stated as functions of a jet."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._kernels import Jet, Seeds
+from ..._kernels import Jet, LazyJet
+from ..._kernels.batch import as_pairs
+from ..._kernels.jets import Axes
+from ..._kernels.nested import leaves
 from ..._lsq.derivatives import Pairs
 from ..._lsq.rows import linearise, zero_jet
 from ..._problems.data import At, as_float64, number, require, whole
-from ..objective import BLOCK, Function, Term
+from ..library_terms import BLOCK
+from ..terms import FLOAT64, Function, Term, UserTerm, lasting
+from ..user_terms import call, misshapen
 from .base import Loss
 
 SIZES = (1e-6, 1e-3, 1.0, 30.0, 1e3, 1e6, 1e9)  # of the jets on which rows must prove affine
@@ -25,14 +30,15 @@ class Residual:
     """`weight` times the mean over `points` of the squares of `function(x, jet)`.
 
     Args:
-        function: torch code from points x [N, D] and the network's `Jet` there, all float64, to
-            rows [N] or [N, R]. It must treat each point on its own.
+        function: torch code from points x [N, D] and the network's `Jet` there to rows [N] or
+            [N, R]. It is called at every step, and every tensor that it reads gets its gradient.
         points: [N, D], or a function from a seed to such points, which `resample` calls again.
+            For a tuple of such arrays, the function takes the tuple as x and a jet for each.
         second: the pairs of axes whose second derivatives fill `jet.second`.
-        data: an array with a row for each point, such as normals or measurements; the function
-            then takes `(x, jet, data)`.
-        linear: whether the rows are affine in the jet, so that they can be built once. By default
-            this is found by trial; say False if they stop being affine only in a narrow range.
+        data: an array with a row for each point, such as normals or weights, or a function from
+            the seed to one; the function then takes it last. A tensor is read at every step.
+        linear: True promises that the rows are affine in the jet and read nothing that changes,
+            so that the function is called only when points are drawn.
     """
 
     function: Callable[..., Tensor]
@@ -67,8 +73,14 @@ class ResidualLoss(Loss):
         self.residuals, self.outputs = dict(residuals), whole(outputs, "outputs", 1)
         self._draw(0)
 
-    def _terms(self, seed: int) -> list[Term]:
-        terms = [_term(*item, self.outputs, seed) for item in self.residuals.items()]
+    def _terms(self, seed: int) -> list[Term | UserTerm]:
+        before = getattr(self, "objective", None)
+        terms: list[Term | UserTerm] = []
+        for k, (name, residual) in enumerate(self.residuals.items()):
+            drawn = term(name, residual, seed, before=before.terms[k] if before else None)
+            if not before:
+                _Trial(drawn, self.outputs).check()
+            terms.append(_Trial(drawn, self.outputs).as_affine() if residual.linear else drawn)
         widths = {term.names[0]: term.points.shape[1] for term in terms}
         if len(set(widths.values())) > 1:
             raise ValueError(f"all points must have the same number of columns, got {widths}")
@@ -76,106 +88,156 @@ class ResidualLoss(Loss):
         return terms
 
 
-def _term(name: str, residual: Residual, outputs: int, seed: int) -> Term:
+def term(
+    name: str,
+    residual: Residual,
+    seed: int,
+    model: Callable[[Any], Callable[[Tensor], Tensor]] | None = None,
+    before: Term | UserTerm | None = None,
+) -> UserTerm:
+    """A residual at the points of this seed. `before` is its term of the previous draw."""
     label = f"residual {name!r}"
     if not callable(residual.function):
         raise TypeError(f"{label} must be Residual(function, points), with the function first")
-    wanted = residual.points(seed) if callable(residual.points) else residual.points
-    points = as_float64(wanted, f"the points of {label}").clone()
-    points = points[:, None] if points.ndim == 1 else points
-    if points.ndim != 2 or not points.numel():
-        raise ValueError(
-            f"the points of {label} must be [N, D], as from sample(domain, N), "
-            f"got shape {list(points.shape)}"
+    if before is not None and not callable(residual.points) and isinstance(before, UserTerm):
+        groups = before.groups
+    else:
+        groups = _groups(
+            residual.points(seed) if callable(residual.points) else residual.points, label
         )
-    require(points.isfinite().all(1), f"{label} has a point that is not finite", At(points))
-    columns = [points]
-    if residual.data is not None:
-        columns.append(as_float64(residual.data, f"the data of {label}").clone())
-        if columns[1].shape[:1] != points.shape[:1] or not columns[1].isfinite().all():
+    points, data = groups[0], residual.data(seed) if callable(residual.data) else residual.data
+    if data is not None:
+        data = data if isinstance(data, Tensor) else as_float64(data, f"the data of {label}")
+        if data.shape[:1] != points.shape[:1] or data.is_complex() or not data.isfinite().all():
             raise ValueError(
                 f"the data of {label} must be finite, with a row for each of its {len(points)} "
-                f"points, got shape {list(columns[1].shape)}"
+                f"points, got shape {list(data.shape)}"
             )
-    pairs = [(i - 1, j - 1) for _, i, j in Seeds.axes(points[:1], residual.second).products]
-
-    def at(block: slice) -> Function:
-        return partial(_rows, residual.function, label, [column[block] for column in columns])
-
-    def zero(block: slice) -> Jet:
-        return zero_jet(len(points[block]), outputs, points.shape[1], len(pairs))
-
-    probe, first = slice(0, None, max(1, len(points) // 251)), slice(1)
-    n, count = at(probe)(zero(probe)).shape
-    # [N, 1] against [N] broadcasts to [N, N]. Two outputs at a rod's two ends have that shape too.
-    square = count > 1 and count in (n, len(points))
-    if square and not count == outputs == at(first)(zero(first)).numel():
-        raise _misshapen(label, [n, count], n)
-    _require_pointwise(at(probe), zero(probe), label)
-    affine = _is_affine(at(probe), zero(probe), label, SIZES)
-    # The probe may have missed a small region in which the rows differ in kind.
-    blocks = (slice(start, start + BLOCK) for start in range(0, len(points), BLOCK))
-    affine = affine and all(_is_affine(at(b), zero(b), label, [30.0]) for b in blocks)
-    if residual.linear and not affine:
-        raise ValueError(f"{label} says linear=True, but is not affine in the jet")
-    linear = affine and residual.linear is not False
+        fixed = before is not None and not callable(residual.data)
+        if (
+            before
+            and fixed
+            and not points.equal(before.points.to(points))
+            and (data != data[0]).any()
+        ):
+            raise ValueError(
+                f"{label} has drawn new points, but its data belong to the old ones; give data= "
+                "as a function of the seed too"
+            )
+    pairs = [(min(pair), max(pair)) for pair in as_pairs(residual.second, points.shape[1])]
     weight = number(residual.weight, f"the weight of {label}", positive=True)
-    return Term((name,), points, at, pairs, linear, weight)
+    return UserTerm((name,), groups, residual.function, data, pairs, weight, model=model)
 
 
-def _rows(function: Callable[..., Tensor], label: str, columns: list[Tensor], jet: Jet) -> Tensor:
-    """A user's rows as [N, R], at the points and data in `columns`."""
-    x, *data = columns
-    try:
-        r = function(x.clone(), jet, *data)
-    except Exception as error:
-        error.add_note(
-            f"raised by {label}, called with (x, jet{', data' * len(data)}) at {len(x)} of its "
-            "points. Values for each point go in data=, and second= chooses jet.second"
+def _groups(given: Any, label: str) -> tuple[Tensor, ...]:
+    """Copies of one array of points, or of each in a tuple of arrays."""
+    paired = isinstance(given, tuple) and given and all(getattr(x, "ndim", 0) == 2 for x in given)
+    groups = []
+    for x in given if paired else [given]:
+        floating = isinstance(x, Tensor) and x.is_floating_point()  # such may be on a GPU already
+        x = (x.detach() if floating else as_float64(x, f"the points of {label}")).clone()
+        x = x[:, None] if x.ndim == 1 else x
+        if x.ndim != 2 or not x.numel():
+            raise ValueError(
+                f"the points of {label} must be [N, D], as from sample(domain, N), "
+                f"got shape {list(x.shape)}"
+            )
+        if not x.sum().isfinite():
+            require(x.isfinite().all(1), f"{label} has a point that is not finite", At(x))
+        groups.append(x)
+    if any(x.shape != groups[0].shape for x in groups):
+        shapes = [list(x.shape) for x in groups]
+        raise ValueError(f"the paired points of {label} must have one shape, got {shapes}")
+    return tuple(groups)
+
+
+class _Trial:
+    """A residual on made-up jets in float64, before there is a network."""
+
+    def __init__(self, term: UserTerm, outputs: int) -> None:
+        self.term, self.outputs, self.label = term, outputs, f"residual {term.names[0]!r}"
+        n, self.inputs = term.points.shape
+        self.blocks = [slice(start, start + BLOCK) for start in range(0, n, BLOCK)]
+        self.probe = slice(0, None, max(1, n // 251))
+        self.generator = torch.Generator("cpu").manual_seed(0)
+
+    def rows(self, block: Any, *jets: Jet) -> Tensor:
+        term = self.term
+        given = [*term.groups, *([] if term.data is None else [term.data])]
+        columns = [tensor[block].to(*FLOAT64[::-1], copy=True) for tensor in given]
+        return call(term, columns[: len(jets)], jets, columns[len(jets) :]).double()
+
+    def random(self, block: slice, size: float, positive: bool = False) -> Tensor:
+        """The rows of random jets."""
+        shape = len(self.term.points[block]), self.outputs
+
+        def entry(axes: Axes) -> Tensor:
+            values = size * torch.randn(shape, generator=self.generator, dtype=torch.float64)
+            return (values.abs() if positive else values).requires_grad_().clone()
+
+        sources = [functools.cache(entry) for _ in self.term.groups]
+        return self.rows(block, *[LazyJet.of(s, self.inputs, self.term.pairs) for s in sources])
+
+    @lasting()
+    @torch.enable_grad()
+    def check(self) -> None:
+        """Refuse what is wrong whatever the network."""
+        try:
+            r, points = self.random(self.probe, 1.0), len(self.term.points)
+            # [N, 1] against [N] broadcasts to [N, N]. So do two outputs at a rod's two ends.
+            square = r.shape[1] > 1 and r.shape[1] in (len(r), points)
+            if square and self.random(slice(1), 1.0).numel() != r.shape[1]:
+                raise misshapen(self.label, list(r.shape), len(r))
+            if square and r.shape[1] == points > 8 * self.outputs:
+                raise misshapen(self.label, list(r.shape), len(r))
+            if not r.requires_grad:
+                raise TypeError(f"{self.label} must compute a tensor from the jet with torch alone")
+            for block in self.blocks:
+                if not (
+                    self.random(block, 1.0, True).isfinite() | self.random(block, 0.1).isfinite()
+                ).all():
+                    raise ValueError(
+                        f"{self.label} is not finite at some of its points, whatever the network"
+                    )
+        except RuntimeError:
+            pass  # it needs the network's dtype, device or graph, or all its points at once
+
+    @lasting()
+    @torch.enable_grad()
+    def as_affine(self) -> Term:
+        """The term of a residual that says it is linear, once that is seen to be so."""
+        term = self.term
+        if len(term.groups) > 1:
+            raise ValueError(f"{self.label} says linear=True, which paired points cannot")
+        if leaves([self.at(self.probe)(self.zero(self.probe))]):
+            raise ValueError(f"{self.label} says linear=True, but reads a trainable tensor")
+        # The probe may miss a small region in which the rows differ in kind.
+        trials = [(self.probe, size) for size in SIZES] + [(block, 30.0) for block in self.blocks]
+        if not all(self.is_affine(*trial) for trial in trials):
+            raise ValueError(
+                f"{self.label} says linear=True, but is not affine in the jet of each point alone"
+            )
+        points = term.points.to(*FLOAT64[::-1])
+        return Term(term.names, points, self.at, term.pairs, True, term.weight)
+
+    def at(self, block: Any) -> Function:
+        def rows(jet: Jet) -> Tensor:
+            jet = Jet(*jet)
+            jet.pairs = self.term.pairs
+            return self.rows(block, jet)
+
+        return rows
+
+    def zero(self, block: slice) -> Jet:
+        return zero_jet(
+            len(self.term.points[block]), self.outputs, self.inputs, len(self.term.pairs)
         )
-        raise
-    if not isinstance(r, Tensor) or (jet.value.requires_grad and not r.requires_grad):
-        raise TypeError(f"{label} must compute a tensor from the jet with torch alone")
-    if r.ndim not in (1, 2) or len(r) != len(x):
-        raise _misshapen(label, list(r.shape), len(x))
-    return r.double().reshape(len(x), -1)
 
-
-def _misshapen(label: str, shape: list[int], points: int) -> ValueError:
-    return ValueError(
-        f"{label} returned shape {shape} for {points} points; return [N] or [N, R] (jet.value is "
-        "[N, O], so the first output is jet.value[:, 0])"
-    )
-
-
-def _random_jets(zero: Jet, sizes: Iterable[float]) -> Iterator[Jet]:
-    generator = torch.Generator().manual_seed(0)
-    for size in sizes:
-        yield Jet(*(size * torch.randn(z.shape, generator=generator).to(z) for z in zero))
-
-
-def _positive(jet: Jet) -> Jet:
-    return Jet(*(part.abs() for part in jet))
-
-
-def _require_pointwise(rows: Function, zero: Jet, label: str) -> None:
-    a, b = map(_positive, _random_jets(zero, (1.0, 1.0)))
-    mixed = Jet(*(torch.cat([p[:1], q[1:]]) for p, q in zip(a, b, strict=True)))
-    if not torch.allclose(rows(a)[0], rows(mixed)[0], rtol=1e-12, atol=0, equal_nan=True):
-        raise ValueError(f"{label} mixes points (by a mean or a sum?); it must treat each alone")
-
-
-def _is_affine(rows: Function, zero: Jet, label: str, sizes: Sequence[float]) -> bool:
-    """Whether the tangent at zero holds for random jets of these sizes."""
-    if not rows(zero).isfinite().all():  # as a logarithm of u is not
-        a, b = _random_jets(zero, (1.0, 0.1))
-        if not (rows(_positive(a)).isfinite() | rows(b).isfinite()).all():
-            raise ValueError(f"{label} is not finite at some of its points, whatever the network")
-        return False
-    tangent = linearise(rows, zero)
-    for jet in _random_jets(zero, sizes):
-        change, truth = tangent.times(jet), rows(jet)
+    def is_affine(self, block: slice, size: float) -> bool:
+        """Whether the tangent at zero holds for a random jet of this size."""
+        rows, zero = self.at(block), self.zero(block)
+        tangent = linearise(rows, zero)
+        jet = Jet(*(size * torch.randn(z.shape, generator=self.generator).to(z) for z in zero))
+        change = tangent.times(jet)
         slack = 1e-12 * (change.abs() + tangent.target.abs()).amax(0)
-        if not ((change - tangent.target - truth).abs() <= slack).all():
-            return False
-    return True
+        return bool(((change - tangent.target - rows(jet)).abs() <= slack).all())

@@ -13,7 +13,7 @@ from ..._physics import classical
 from ..._problems.conductivity import Conductivity
 from ..._problems.data import At, datum, evaluate, number
 from ..._problems.problems import Diffusion
-from ..objective import Term
+from ..terms import Term
 from .frames import continuous
 from .posed import ProblemLoss
 

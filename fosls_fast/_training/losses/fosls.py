@@ -11,7 +11,7 @@ from ..._kernels import Jet
 from ..._physics import residuals
 from ..._problems.data import At, number
 from ..._problems.problems import Diffusion, Heat, Problem
-from ..objective import Term
+from ..terms import Term
 from .posed import ProblemLoss
 
 CONTRAST = 30  # the largest jump in Λ that is accepted; the network rounds it off

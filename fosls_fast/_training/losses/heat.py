@@ -11,7 +11,7 @@ from ..._physics import classical
 from ..._physics.given import Ansatz, given_trial
 from ..._problems.data import At, as_float64
 from ..._problems.problems import Heat
-from ..objective import Term
+from ..terms import Term
 from .posed import ProblemLoss
 
 CONTRAST = 1.001  # at a jump in Λ, a second-order residual means nothing

@@ -33,7 +33,7 @@ from ..._problems.problems import Diffusion, Heat, Problem
 from ..._results.field import Residuals
 from ..._results.solution import Solution
 from ..._results.trained import TrainedField
-from ..objective import Function, Term
+from ..terms import Function, Subject, Term
 from .base import Loss
 
 Residual = Callable[[At, Jet, slice], Tensor]
@@ -62,7 +62,12 @@ class ProblemLoss(Loss):
 
     def solution(self, net: nn.Module) -> Solution:
         """u and its flux in the user's units, from a copy of `net` as it is now."""
-        problem, layers = self.problem, self._fitting(net)  # one rank may do this alone
+        widths = self.inputs, self.outputs
+        problem, layers = self.problem, Subject.of(self._fitting(net), widths).layers
+        if layers is None:
+            raise TypeError(
+                "solution takes an MLP, or a Sequential of Linear layers and activations"
+            )
         if not all(tensor.isfinite().all() for tensor in layers.tensors):
             raise ValueError(
                 "net has parameters that are not finite, so its training diverged; start again "

@@ -1,0 +1,198 @@
+"""Evaluates the library's terms, whose residuals run in float64 on the CPU.
+
+An affine residual is turned once into rows A·jet - b, which the kernels take from then on. Any
+other runs at each step on the network's jet, and is linearised there for its Jacobian.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from .._kernels import Batch, Jet, Pointwise, Seeds, batch_rows, jacobian, push, squares
+from .._lsq.derivatives import derive
+from .._lsq.rows import linearise, zero_jet
+from .._lsq.streams import as_jet, as_seeds, compress, join, structure
+from .terms import Function, Index, Place, Subject, Term, lasting
+
+BLOCK = 1 << 15  # points whose rows are built at once, which bounds the workspace
+
+
+class _Library:
+    def __init__(
+        self,
+        term: Term,
+        share: range,
+        inputs: Callable[[Tensor], Tensor],
+        outputs: int,
+        backend: str,
+    ) -> None:
+        self.term, self.share, self.outputs, self.backend = term, share, outputs, backend
+        self._inputs = term.inputs or inputs
+        # A rank with no points takes one, with no weight, so that all ranks build the same graph.
+        self._factor = math.sqrt(term.share / len(term.points)) * bool(share)
+        self._blocks = [slice(i, min(i + BLOCK, share.stop)) for i in share[::BLOCK]] or [slice(1)]
+
+    def _prepare(self, block: slice | Tensor) -> tuple[Jet, Function]:
+        """The jet of the network's inputs at some points, and the rows there."""
+        with lasting():
+            inputs = derive(self._inputs, self.term.points[block], self.term.pairs)
+            residual = self.term.residual(block)
+        return inputs, lambda jet: self._factor * residual(jet)
+
+    def _tangent(self, inputs: Jet, rows: Function, about: Jet | None = None) -> Batch:
+        with lasting():
+            n, _, axes = inputs.first.shape
+            about = about or zero_jet(n, self.outputs, axes, len(self.term.pairs))
+            return compress(linearise(rows, about), inputs, self.term.pairs)
+
+    def check(self) -> None:
+        """Refuse bad data now, not at the first step."""
+        self._tangent(*self._prepare(self._blocks[-1]))
+
+    def _pointwise(self, subject: Subject, batch: Batch) -> Pointwise:
+        seeds = batch.seeds
+        inputs = [seeds.streams, batch.a, batch.b]
+        inputs += [] if seeds.coefficients is None else [seeds.coefficients]
+        return Pointwise(partial(batch_rows, subject.net, seeds.products), inputs)
+
+    def _jacobian(
+        self, subject: Subject, batches: Sequence[Batch], parameters: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        if subject.layers:
+            parts = [jacobian(subject.layers, b, self.backend, parameters) for b in batches]
+        else:
+            parts = [self._pointwise(subject, b).jacobian(parameters) for b in batches]
+        r = _cat([r.view_as(batch.b) for (r, _), batch in zip(parts, batches, strict=True)])
+        return r, _cat([matrix for _, matrix in parts])
+
+
+class Linear(_Library):
+    """A term that is affine in the jet."""
+
+    _exact: list[Batch] | None = None
+    _place: Place | None = None
+
+    def keep(self) -> None:
+        """Build the rows now, and keep them in float64 for whatever network comes."""
+        self._exact = [self._tangent(*self._prepare(block)) for block in self._blocks]
+
+    def batches(self, place: Place) -> list[Batch]:
+        if place != self._place:
+            self._place, self._batches = None, []
+            exact = self._exact or (self._tangent(*self._prepare(b)) for b in self._blocks)
+            with lasting():
+                batches = [batch.to(place[0]) for batch in exact]
+                if place[1].type != "cpu":  # a GPU would wait longer for Python than for a block
+                    batches = [join(list(alike)) for _, alike in groupby(batches, structure)]
+                self._place, self._batches = place, [batch.to(*place) for batch in batches]
+        return self._batches
+
+    def _chosen(self, place: Place, index: Index) -> list[Batch]:
+        """The batches of some points, in their order."""
+        batches = self.batches(place)
+        if index is None or len(batches) == 1:
+            return batches if index is None else [batches[0][index]]
+        sizes = torch.tensor([len(batch) for batch in batches], device="cpu")
+        if isinstance(index, slice):
+            index = torch.arange(*index.indices(int(sizes.sum())), device="cpu")
+        index, starts = index.cpu(), sizes.cumsum(0) - sizes
+        owners, counts = (torch.bucketize(index, starts, right=True) - 1).unique_consecutive(
+            return_counts=True
+        )
+        runs = zip(owners.tolist(), index.split(counts.tolist()), strict=True)
+        return [batches[owner][run - starts[owner]] for owner, run in runs] or [batches[0][:0]]
+
+    def rows(self, subject: Subject, index: Index) -> Tensor:
+        batches = self._chosen(subject.place, index)
+        if layers := subject.layers:
+            return _cat([batch.rows(push(layers, batch.seeds, self.backend)) for batch in batches])
+        return _cat([self._pointwise(subject, batch).rows() for batch in batches])
+
+    def squares(self, subject: Subject, index: Index, weights: Tensor) -> Tensor:
+        batches = self._chosen(subject.place, index)
+        if not subject.layers:
+            return _sum([self._pointwise(subject, batch).squares(weights) for batch in batches])
+        if weights.numel() == 1:
+            return squares(subject.layers, batches, self.backend) * weights.reshape(())
+        return squares(subject.layers, [b.times(weights.sqrt()) for b in batches], self.backend)
+
+    def jacobian(
+        self, subject: Subject, index: Index, parameters: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        return self._jacobian(subject, self._chosen(subject.place, index), parameters)
+
+    def parameters(self, subject: Subject) -> list[Tensor]:
+        return self._pointwise(subject, self.batches(subject.place)[0]).parameters()
+
+    def capturable(self, subject: Subject) -> bool:
+        return True
+
+
+class Nonlinear(_Library):
+    """A term whose residual is evaluated at every step."""
+
+    _all: list[tuple[Jet, Function]] | None = None
+
+    def _prepared(self, index: Index) -> list[tuple[Jet, Function]]:
+        if index is not None and self.share:
+            points = torch.arange(self.share.start, self.share.stop, device="cpu")
+            chosen = points[index if isinstance(index, slice) else index.cpu()]
+            if not chosen.equal(points):
+                return [self._prepare(some) for some in chosen.split(BLOCK)]
+        self._all = self._all or [self._prepare(block) for block in self._blocks]
+        return self._all
+
+    def _seeds(self, subject: Subject, inputs: Jet) -> Seeds:
+        return as_seeds(inputs, self.term.pairs).to(*subject.place)
+
+    def _streams(self, subject: Subject, seeds: Seeds) -> Pointwise:
+        def streams(streams: Tensor) -> Tensor:
+            return batch_rows(subject.net, seeds.products, streams)
+
+        return Pointwise(streams, [seeds.streams])
+
+    def _jet(self, subject: Subject, inputs: Jet) -> Jet:
+        seeds = self._seeds(subject, inputs)
+        if subject.layers:
+            out = push(subject.layers, seeds, self.backend)
+        else:
+            out = self._streams(subject, seeds).rows().unflatten(1, (-1, self.outputs))
+        return as_jet(out.to("cpu", torch.float64), seeds.first)
+
+    def rows(self, subject: Subject, index: Index) -> Tensor:
+        jets = [(rows, self._jet(subject, inputs)) for inputs, rows in self._prepared(index)]
+        with torch.device("cpu"):
+            return _cat([rows(jet) for rows, jet in jets]).to(*subject.place[::-1])
+
+    def squares(self, subject: Subject, index: Index, weights: Tensor) -> Tensor:
+        return (self.rows(subject, index).square().sum(0) * weights).sum()
+
+    @torch.no_grad()
+    def jacobian(
+        self, subject: Subject, index: Index, parameters: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        batches = [
+            self._tangent(inputs, rows, self._jet(subject, inputs)).to(*subject.place)
+            for inputs, rows in self._prepared(index)
+        ]
+        return self._jacobian(subject, batches, parameters)
+
+    def parameters(self, subject: Subject) -> list[Tensor]:
+        return self._streams(subject, self._seeds(subject, self._prepared(None)[0][0])).parameters()
+
+    def capturable(self, subject: Subject) -> bool:
+        return False
+
+
+def _cat(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _sum(parts: list[Tensor]) -> Tensor:
+    return sum(parts[1:], parts[0])

@@ -1,0 +1,195 @@
+"""Evaluates a user's residual, which is called at every step, so nothing it reads goes stale."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._kernels import Jet, LazyJet, Pointwise, jet
+from .._kernels.jets import Axes
+from .._kernels.nested import dense_jacobian, gradients, leaves, variable
+from .terms import FLOAT64, Index, Place, Subject, UserTerm, lasting
+
+Read = dict[tuple[int, Axes], Tensor]  # the derivatives that a function read, by group and axes
+
+
+def call(
+    term: UserTerm, xs: Sequence[Tensor], jets: Sequence[Jet], data: Sequence[Tensor]
+) -> Tensor:
+    """The user's rows as [N, R]."""
+    label, n = f"residual {term.names[0]!r}", xs[0].shape[0]
+    try:
+        r = term.function(xs[0] if len(xs) == 1 else tuple(xs), *jets, *data)
+    except Exception as error:
+        error.add_note(
+            f"raised by {label}, called with (x{', jet' * len(jets)}{', data' * len(data)}) at {n} "
+            "points. Values for each point go in data=, and second= chooses jet.second"
+        )
+        raise
+    if not isinstance(r, Tensor):
+        raise TypeError(f"{label} must compute a tensor from the jet with torch alone")
+    if r.ndim not in (1, 2) or r.shape[0] != n:
+        raise misshapen(label, list(r.shape), n)
+    return r[:, None] if r.ndim == 1 else r
+
+
+def misshapen(label: str, shape: list[int], points: int) -> ValueError:
+    return ValueError(
+        f"{label} returned shape {shape} for {points} points; return [N] or [N, R] (jet.value is "
+        "[N, O], so the first output is jet.value[:, 0])"
+    )
+
+
+class User:
+    """Every rank takes all the points, since the function may mix them, and keeps its own rows."""
+
+    def __init__(self, term: UserTerm, share: range, backend: str) -> None:
+        self.term, self.share, self.backend = term, share, backend
+        self._factor = math.sqrt(term.share / len(term.points))
+        self._groups: dict[Place, list[Tensor]] = {}
+        self._data: tuple[object, Tensor] | None = None
+        self._way = 0
+
+    def _points(self, place: Place) -> list[Tensor]:
+        if place not in self._groups:
+            with lasting():
+                self._groups = {place: [x.to(*place[::-1]) for x in self.term.groups]}
+        return self._groups[place]
+
+    def _given(self, place: Place) -> list[Tensor]:
+        """The data as they are now. They cross between devices only when they have changed."""
+        data = self.term.data
+        if data is None or data.requires_grad or data.device == place[1]:
+            return [] if data is None else [data.to(*place[::-1])]
+        state = place, data.data_ptr(), data.is_inference() or data._version
+        if self._data is None or self._data[0] != state:
+            with lasting():
+                self._data = state, data.to(*place[::-1])
+        return [self._data[1]]
+
+    def _model(self, subject: Subject) -> Callable[[Tensor], Tensor]:
+        return subject.net if self.term.model is None else self.term.model(subject.net)
+
+    def _by_torch(self, subject: Subject) -> tuple[Tensor, Read]:
+        """The rows at all points.
+
+        The function is offered tensors like the network's, with an `x` that autograd follows; then
+        float64 on the CPU, for constants of that kind; then a plain `x`, which NumPy can read.
+        """
+        ways = [(subject.place, True), (FLOAT64, True), (FLOAT64, False)]
+        errors = []
+        for way in range(self._way, len(ways)):
+            try:
+                result = self._run(subject, *ways[way])
+            except (RuntimeError, TypeError) as error:
+                errors.append(error)
+            else:
+                self._way = way
+                return result
+        self._way = 0
+        raise errors[0]
+
+    def _run(self, subject: Subject, place: Place, followed: bool) -> tuple[Tensor, Read]:
+        term, model, read = self.term, self._model(subject), Read()
+        recording = torch.is_grad_enabled()
+        followed = followed and not torch._C._are_functorch_transforms_active()
+
+        def derivative(group: int, source: Jet, axes: Axes) -> Tensor:
+            if (group, axes) not in read:
+                read[group, axes] = source.d(*axes).clone()
+            return read[group, axes].to(*place[::-1], copy=True)
+
+        with torch.inference_mode(False), torch.enable_grad():
+            points = self._points(subject.place) if place == subject.place else term.groups
+            xs = [x.to(*place[::-1], copy=True) for x in points]
+            xs = [variable(x).clone() for x in xs] if followed else xs
+            sources = [
+                jet(model, x.to(*subject.place[::-1], copy=True), term.pairs, self.backend)
+                for x in xs
+            ]
+            jets = [
+                LazyJet.of(partial(derivative, group, source), xs[0].shape[1], term.pairs)
+                for group, source in enumerate(sources)
+            ]
+            with place[1]:
+                r = call(term, xs, jets, self._given(place))
+        label = f"residual {term.names[0]!r}"
+        if not followed and any(x.requires_grad for x in xs):
+            raise ValueError(
+                f"{label} gives x both to autograd and to NumPy; use x.detach().numpy()"
+            )
+        if r.shape[1] == len(r) > max([8, *[t.numel() // len(r) for t in read.values()]]):
+            raise misshapen(label, list(r.shape), len(r))
+        r = r if recording else r.detach()
+        return (self._factor * r).to(*subject.place[::-1]), read
+
+    def _own(self, tensor: Tensor, index: Index) -> Tensor:
+        own = tensor[self.share.start : self.share.stop]
+        return own if index is None else own[index]
+
+    def rows(self, subject: Subject, index: Index) -> Tensor:
+        return self._own(self._by_torch(subject)[0], index)
+
+    def squares(self, subject: Subject, index: Index, weights: Tensor) -> Tensor:
+        return self.rows(subject, index).square().sum() * weights.reshape(())
+
+    @torch.enable_grad()
+    def jacobian(
+        self, subject: Subject, index: Index, parameters: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        r, read = self._by_torch(subject)
+        chosen = self._own(torch.arange(r.numel(), device=r.device).view_as(r), index).flatten()
+        own, entries = self._own(r, index).detach(), list(read.values())
+        direct = {id(leaf) for leaf in leaves([r], stop=entries)}
+        slopes = _slopes(r, entries)
+        if slopes is None or any(
+            id(leaf) in direct for leaf in leaves(entries) if _among(leaf, parameters)
+        ):
+            return own, dense_jacobian(r, parameters, chosen)
+        # Rows that read the network only at their own points are tangent to affine ones.
+        groups = [self._own(x, index) for x in self._points(subject.place)]
+        tangent = partial(_tangent, self._model(subject), list(read))
+        _, matrix = Pointwise(tangent, [self._own(slopes, index), *groups]).jacobian(parameters)
+        for p, columns in zip(
+            parameters, matrix.split([p.numel() for p in parameters], 1), strict=True
+        ):
+            if id(p) in direct:
+                columns += dense_jacobian(r, [p], chosen)
+        return own, matrix
+
+    @torch.enable_grad()
+    def parameters(self, subject: Subject) -> list[Tensor]:
+        # A leaf that the function makes afresh at each call is not one to train.
+        first, again = (leaves([self._by_torch(subject)[0]]) for _ in range(2))
+        return [leaf for leaf in first if _among(leaf, again)]
+
+    def capturable(self, subject: Subject) -> bool:
+        return False  # the function may wait for the device
+
+
+def _among(tensor: Tensor, others: Sequence[Tensor]) -> bool:
+    return any(tensor is other for other in others)
+
+
+def _slopes(r: Tensor, entries: Sequence[Tensor]) -> Tensor | None:
+    """∂r/∂entries [N, R, K, O], if no row depends on an entry at another point."""
+    if not entries or not all(entry.requires_grad for entry in entries):
+        return None
+    slopes = torch.stack([torch.stack(gradients(row, entries), 1) for row in r.sum(0)], 1)
+    mix = torch.randn(r.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(r)
+    parts = mix[:, :, None, None] * slopes
+    error = torch.stack(gradients(r, entries, mix), 1) - parts.sum(1)
+    slack = 100 * torch.finfo(r.dtype).eps * parts.abs().amax((0, 1))
+    return slopes if (error.abs() <= slack).all() else None
+
+
+def _tangent(
+    model: Callable[[Tensor], Tensor], read: list[tuple[int, Axes]], slopes: Tensor, *xs: Tensor
+) -> Tensor:
+    jets = [jet(model, x, derivatives=[a for g, a in read if g == i]) for i, x in enumerate(xs)]
+    entries = torch.stack([jets[group].d(*axes) for group, axes in read], 1)
+    return (slopes * entries[:, None]).sum((2, 3))
