@@ -9,7 +9,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import fosls_fast as ff
 from benchmarks import peers
 from benchmarks.test_step import as_task, make_loss
-from fosls_fast._training.marquardt import BEND, PROBE
+from fosls_fast._training.methods.marquardt import BEND, PROBE
 
 DAMPING = 1.0  # enough for the first step to be accepted, so that all do the same work
 

@@ -25,6 +25,13 @@ def run(wrap=lambda net: net, seed=0):
     return loss(net), loss.terms(net), gradients, ff.train(net, loss, 4).losses
 
 
+def sketched():
+    """The parameters and history after training a network that is too large for exact steps."""
+    loss = ff.FoslsLoss(ff.Diffusion(ff.Interval(0, 1), 2, 5, boundary=ff.Dirichlet(1)), 999, 2)
+    net = ff.MLP([loss.inputs, 64, 64, loss.outputs])
+    return ff.train(net, loss, 20, max_seconds=1e3).losses, net.state_dict()
+
+
 def curvature():
     """How often a hook ran, the gradient, a Hessian-vector product and a forward derivative."""
     torch.manual_seed(0)
@@ -69,6 +76,7 @@ if __name__ == "__main__":
     parallel = torch.nn.parallel.DistributedDataParallel
     results = run(seed=rank), run(parallel), jet_gradient(POINTS.chunk(2)[rank], parallel)
     torch.save((*results, curvature()), folder / f"{rank}.pt")
+    torch.save(sketched(), folder / f"sketched{rank}.pt")
     dist.barrier()
     if rank == 1:
         os._exit(0)

@@ -43,6 +43,12 @@ def test_ranks_match_one_process(outcome, rank):
     torch.testing.assert_close(torch.load(folder / f"{rank}.pt"), expected, rtol=1e-7, atol=1e-12)
 
 
+def test_ranks_take_the_same_sketched_steps(outcome):
+    first, second = (torch.load(outcome[0] / f"sketched{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first[0][-1] < 1e-6 * first[0][0]
+
+
 def test_a_lost_rank_is_an_error(outcome):
     _, (survivor, _) = outcome
     assert "its partner is gone" in survivor and "Connection" in survivor

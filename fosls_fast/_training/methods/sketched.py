@@ -1,0 +1,199 @@
+"""Levenberg-Marquardt on a random sketch of the Jacobian, for networks of any size.
+
+Damping λ leaves only d = tr K (K + λ)⁻¹ directions of K = JᵀJ in play, and for a network d is
+some hundreds, however many parameters and points there are. So each step takes
+
+- a fresh sample of the points, drawn with a bias to large residuals and weighted to undo it, and
+- a fresh subspace of a few d directions. Each is a sum of parameters with random signs (a
+  CountSketch, S), which keeps J S Sᵀ Jᵀ close to J Jᵀ;
+
+and solves  min ‖W (r + J (μ v + S y))‖² + λ ‖y‖²  for the step μ v + S y. Here v is the last
+step, which carries what earlier samples found, as in SPRING (Goldshlager et al. 2024).
+
+A step is taken only if it lowers the loss at all points. One that fails on its own sample was too
+long, and λ rises. One that gains on its sample but not elsewhere had too few points, and the sample
+grows. Raising λ for both, as the classical rule would, shrinks the steps to nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._kernels import gram
+from .base import GaussNewton, factorise, solve
+
+MOMENTUM = 0.9  # μ
+BEND = 0.75  # the longest correction for curvature that is trusted, relative to the step
+DIRECTIONS = 3.0  # of the subspace, for each of the d in play
+ROWS = 1.5  # the fewest of the sample, for each of the d in play
+GROWTH = 1.3  # of the sample, after a step that gained under half as much elsewhere as on it
+ATTEMPTS = 8  # dampings tried on one sketch, and sketches tried before training has stalled
+# The least and the most directions. Below the least, a step's time is Python's.
+CPU_LIMITS, GPU_LIMITS = (256, 2048), (1024, 8192)
+MOST_ROWS = 16  # for each of the most directions, which bounds the memory
+
+
+class _Sketch(NamedTuple):
+    """This rank's part of the linear model, in float64."""
+
+    chosen: dict[int, Tensor]  # the points of each term
+    weights: Tensor  # W, [m]
+    r: Tensor  # W r, [m]
+    drift: Tensor  # W J v, [m]
+    matrix: Tensor  # W J S, [m, directions]
+    signs: Tensor  # [P]; parameter i lies in direction i mod directions
+
+    def expand(self, y: Tensor) -> Tensor:
+        """S y."""
+        size = len(self.signs)
+        return y.repeat(-(-size // len(y)))[:size] * self.signs
+
+
+class Sketched(GaussNewton):
+    """The network runs in its own dtype. The normal equations, which square the condition
+    number, are in float64."""
+
+    def resume(self) -> None:
+        fresh = not self.losses
+        super().resume()
+        if fresh:
+            self._limits = CPU_LIMITS if self.device.type == "cpu" else GPU_LIMITS
+            self._directions = self._sample = float(self._limits[0])
+            self._velocity = torch.zeros_like(self.theta)
+            # λ = c · loss bounds a step by 1/(2√c), whatever the units of the residuals.
+            self._c = 0.1 if self.damping is None else self.damping / (self.value or 1.0)
+            # The loss is in the seed so that a second call of `train` draws afresh.
+            seed = hash((self.loss.seed, self.value)) % 2**62
+            self._shared = torch.Generator(self.device).manual_seed(seed)
+            self._own = torch.Generator(self.device).manual_seed(seed + 1 + self.ranks.rank)
+
+    def step(self) -> bool:
+        for _ in range(ATTEMPTS):
+            if self._descend(self._sketch()):
+                self.damping = self._c * self.value
+                return True
+            self._velocity.zero_()
+            self._sample *= GROWTH**2
+        return False
+
+    def _descend(self, sketch: _Sketch) -> bool:
+        """Try steps of rising damping on one sketch."""
+        a, before = sketch.matrix, self.value
+        normal = a.new_zeros(a.shape[1], a.shape[1])
+        gram(a, normal, self.loss.objective.backend)
+        diagonal = self.ranks.add(normal).diagonal().clone()
+        floor, sampled = 1e-14 * diagonal.max().item(), self.total([sketch.r])
+        if not (0 < floor < math.inf and sampled > 0):
+            return False
+        c, overfitted = max(self._c, floor / before), False
+        for attempt in range(ATTEMPTS):
+            self.check_time()
+            factor = factorise(normal, diagonal + c * 3**attempt * before)
+            if factor is None:
+                continue
+            velocity, theta = self._propose(sketch, factor, MOMENTUM / 2**attempt)
+            gain = 1 - self.total(self._sampled_rows(sketch, theta)) / sampled
+            if not gain > 0:
+                continue
+            better = self.improves(theta)
+            if not overfitted:
+                carried = (1 - self.tried / before) / gain
+                self._sample *= GROWTH**-0.5 if carried > 0.5 else GROWTH
+            if better:
+                self._velocity, self._c = velocity, c * 3**attempt if attempt else c / 2
+                self._resize(a, factor)
+                return True
+            if overfitted:
+                self._c = c * 3 ** (attempt - 1)
+                return False
+            overfitted = True
+        self._c = c * 3**ATTEMPTS
+        return False
+
+    def _propose(self, sketch: _Sketch, factor: Tensor, momentum: float) -> tuple[Tensor, Tensor]:
+        """The step, and where it leads once what the linear model missed is corrected too."""
+
+        def cancel(rows: Tensor) -> Tensor:
+            return -solve(factor, self.ranks.add(rows @ sketch.matrix))
+
+        start = sketch.r + momentum * sketch.drift
+        y = cancel(start)
+        velocity = momentum * self._velocity + sketch.expand(y)
+        predicted = start + sketch.matrix @ y
+        (actual,) = self._sampled_rows(sketch, self.theta + velocity) or (predicted,)
+        correction = sketch.expand(cancel(actual - predicted))
+        trusted = (correction / self.units).norm() <= BEND * (velocity / self.units).norm()
+        return velocity, self.theta + velocity + (correction if trusted else 0)
+
+    def _sampled_rows(self, sketch: _Sketch, theta: Tensor) -> list[Tensor] | None:
+        rows = self.rows_at(theta, sketch.chosen)
+        return None if rows is None else [self.flat([sketch.r[:0], *rows]) * sketch.weights]
+
+    def _resize(self, a: Tensor, factor: Tensor) -> None:
+        """Follow d = tr A (AᵀA + λ)⁻¹ Aᵀ, by Hutchinson's estimate from one vector."""
+        z = self.ranks.add(_signs(len(a), self._own) @ a)
+        d, (least, most) = (z @ solve(factor, z)).item(), self._limits
+        self._directions = min(max(math.sqrt(self._directions * DIRECTIONS * d), least), most)
+        self._sample = max(self._sample, ROWS * d, least / 2)
+
+    def _sketch(self) -> _Sketch:
+        self.move(self.theta)
+        chosen, weights = self._draw()
+        signs = _signs(len(self.theta), self._shared) * self.units
+        directions = min(int(self._directions), len(self.theta))
+        r, drift = self.theta.new_empty(2, len(weights))
+        matrix, dtype = self.theta.new_empty(len(weights), directions), self.rows[0].dtype
+        own_signs, velocity, at = signs.to(dtype), self._velocity.to(dtype), 0
+        for k, index in chosen.items():
+            for some in index.split(self.block(16, self.rows[k].shape[1])):
+                if not self.expired():
+                    rows, block = self.loss.objective.jacobian(self.net, k, self.parameters, some)
+                    here, at = slice(at, at + len(rows)), at + len(rows)
+                    r[here], drift[here] = rows, block @ velocity
+                    matrix[here] = _fold(block.mul_(own_signs), directions)
+        self.check_time()
+        matrix *= weights[:, None]
+        return _Sketch(chosen, weights, r * weights, drift * weights, matrix, signs)
+
+    def _draw(self) -> tuple[dict[int, Tensor], Tensor]:
+        """The points of a sample, and for each of their rows the weight 1/√(its chance).
+
+        Half of a term's draws follow the squared residual, which finds shocks and layers. Terms
+        share the sample by the roots of their sizes, so that a short boundary is always in it.
+        """
+        sizes = [r.numel() for r in self.rows]
+        everything = self.ranks.add(self.theta.new_tensor(sum(sizes))).item()
+        self._sample = min(self._sample, MOST_ROWS * self._limits[1], GROWTH * everything)
+        wanted, parts = self._sample * sum(sizes) / everything, []
+        for r in self.rows:
+            squares = r.double().square().sum(1)
+            mixed = squares / squares.sum().clamp(min=1e-300) + 1 / max(len(r), 1)
+            parts.append(mixed * math.sqrt(len(r) / r.shape[1]))
+        each = torch.cat(
+            [p.new_full(p.shape, r.shape[1]) for p, r in zip(parts, self.rows, strict=True)]
+        )
+        chance = torch.cat(parts) if wanted < sum(sizes) else torch.ones_like(each)
+        for _ in range(4):  # what the certain points cannot take goes to the others
+            chance = (chance * (wanted / (chance @ each))).clamp(max=1)
+        luck = torch.rand(len(each), generator=self._own, dtype=each.dtype, device=self.device)
+        taken = luck < chance
+        masks = enumerate(taken.split([len(r) for r in self.rows]))
+        chosen = {k: index for k, mask in masks if len(index := mask.nonzero()[:, 0])}
+        return chosen, chance[taken].rsqrt().repeat_interleave(each[taken].long())
+
+
+def _signs(n: int, generator: torch.Generator) -> Tensor:
+    signs = torch.empty(n, dtype=torch.float64, device=generator.device)
+    return signs.bernoulli_(0.5, generator=generator).mul_(2).sub_(1)
+
+
+def _fold(matrix: Tensor, width: int) -> Tensor:
+    """The sums of the columns whose numbers are equal modulo `width`."""
+    whole = matrix.shape[1] // width * width
+    folded = matrix[:, :whole].unflatten(1, (-1, width)).sum(1)
+    folded[:, : matrix.shape[1] - whole] += matrix[:, whole:]
+    return folded
