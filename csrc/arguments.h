@@ -88,25 +88,16 @@ class Arguments {
   T* array(py::handle tensor, const char* name, std::initializer_list<Index> shape,
            Index* sizes = nullptr) {
     const TensorView t = view(tensor, name);
-    held_.push_back(py::reinterpret_borrow<py::object>(tensor));
-    require(t.type_code == kFloatingPoint && t.bits == 8 * sizeof(T) && t.lanes == 1, name,
-            "be float32 or float64, like every tensor of the call");
-    require(t.device_type == device_type_ && t.device_index == device_index_, name,
-            "be on the back end's device, like every tensor of the call");
     require(t.rank == static_cast<int>(shape.size()), name, "have the documented rank");
-    bool empty = false;
     for (int i = 0; i < t.rank; ++i) {
       const Index wanted = shape.begin()[i];
       require(wanted == kAny || wanted == t.shape[i], name, "match the other tensors in shape");
       require(wanted != kAny || i == 0 || t.shape[i] <= kLargestSize, name,
               "have sizes of at most 2^20, the first aside");
       if (sizes) sizes[i] = t.shape[i];
-      empty |= t.shape[i] == 0;
     }
-    if (empty) return nullptr;
-    require(is_contiguous(t), name, "be contiguous");
-    require(t.data != nullptr, name, "have memory behind it");
-    return reinterpret_cast<T*>(static_cast<char*>(t.data) + t.byte_offset);
+    Index size;
+    return flat(tensor, name, size);
   }
 
   // `tensors` holds each weight, followed by its bias if it has one; `wanted` has a flag for each.
@@ -175,7 +166,66 @@ class Arguments {
     return {s, a, input(tensors[at + 3], "b", {s.points, n[1]}), int(n[1])};
   }
 
+  // What a program reads and writes. The first input gives the number of points.
+  Operands<T> operands(const Program& program, const py::sequence& uniforms,
+                       const py::sequence& inputs, const py::sequence& outputs, py::handle sums) {
+    require(uniforms.size() >= program.uniforms.size() && inputs.size() > 0 &&
+                inputs.size() >= program.inputs.size() && outputs.size() == program.outputs.size(),
+            "the tensors", "fill every slot of the program");
+    Operands<T> all{};
+    const TensorView first = view(py::object(inputs[0]), "an input");
+    require(first.rank == 2, "the first input", "be [points, columns]");
+    all.points = first.shape[0];
+    for (std::size_t i = 0; i < program.uniforms.size(); ++i) {
+      Index size = 0;
+      all.uniforms.push_back(program.uniforms[i] ? flat(dense(uniforms[i]), "a uniform", size)
+                                                 : nullptr);
+      require(size >= program.uniforms[i], "a uniform", "hold all that the program reads");
+    }
+    for (std::size_t i = 0; i < program.inputs.size(); ++i) {
+      const Array<T> array = planes(dense(inputs[i]), all.points, program.inputs[i]);
+      all.inputs.push_back({array.data, array.columns});
+    }
+    for (std::size_t i = 0; i < program.outputs.size(); ++i) {
+      all.outputs.push_back(planes(py::object(outputs[i]), all.points, program.outputs[i]));
+    }
+    Index size = 0;
+    if (program.sums) all.sums = flat(sums, "sums", size);
+    require(size >= program.sums, "sums", "hold all that the program adds to");
+    return all;
+  }
+
  private:
+  static py::object dense(const py::object& tensor) {
+    return is_contiguous(view(tensor, "an argument")) ? tensor : tensor.attr("contiguous")();
+  }
+
+  // The data of a contiguous tensor of any shape, with the number of its elements.
+  T* flat(py::handle tensor, const char* name, Index& size) {
+    const TensorView t = view(tensor, name);
+    held_.push_back(py::reinterpret_borrow<py::object>(tensor));
+    require(t.type_code == kFloatingPoint && t.bits == 8 * sizeof(T) && t.lanes == 1, name,
+            "be float32 or float64, like every tensor of the call");
+    require(t.device_type == device_type_ && t.device_index == device_index_, name,
+            "be on the back end's device, like every tensor of the call");
+    size = 1;
+    for (int i = 0; i < t.rank; ++i) size *= t.shape[i];
+    if (size == 0) return nullptr;
+    require(is_contiguous(t), name, "be contiguous");
+    require(t.data != nullptr, name, "have memory behind it");
+    return reinterpret_cast<T*>(static_cast<char*>(t.data) + t.byte_offset);
+  }
+
+  Array<T> planes(py::handle tensor, Index points, Extents least) {
+    const TensorView t = view(tensor, "an array");
+    require((t.rank == 2 || t.rank == 3) && t.shape[t.rank - 2] == points &&
+                t.shape[t.rank - 1] >= least.columns &&
+                (t.rank == 3 ? t.shape[0] : 1) >= least.planes,
+            "an array", "be [points, columns] or planes of those, as large as the program takes");
+    Index size;
+    return {flat(tensor, "an array", size), t.shape[t.rank - 1]};
+  }
+
   std::int32_t device_type_, device_index_;
   std::size_t read_ = 0;
   std::vector<Layer<T>> layers_;

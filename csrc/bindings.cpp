@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "arguments.h"
+#include "verify.h"
 
 namespace fosls {
 
@@ -164,6 +164,14 @@ void gram(const Target& target, py::handle matrix, py::handle out) {
   });
 }
 
+void run(const Target& target, const Program& program, const py::sequence& uniforms,
+         const py::sequence& inputs, const py::sequence& outputs, py::handle sums) {
+  require(inputs.size() > 0, "inputs", "hold the points");
+  call(target, py::object(inputs[0]), [&](auto in, auto& kernels, auto launch) {
+    launch(kernels.run, program, in.operands(program, uniforms, inputs, outputs, sums));
+  });
+}
+
 }  // namespace
 }  // namespace fosls
 
@@ -181,4 +189,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("squares", &squares);
   module.def("jacobian", &jacobian);
   module.def("gram", &gram);
+  py::class_<Program>(module, "Program", py::module_local()).def(py::init(&make_program));
+  module.def("run", &run);
 }

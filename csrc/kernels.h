@@ -3,13 +3,10 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 
-#include "activations.h"
+#include "program.h"
 
 namespace fosls {
-
-using Index = std::int64_t;
 
 template <class T>
 struct Layer {
@@ -88,6 +85,9 @@ struct Kernels {
 
   // out [columns, columns] += JᵀJ on and below the diagonal; what lies above is left undefined.
   void (*gram)(const Context&, const T* matrix, Index rows, Index columns, T* out);
+
+  // Writes only what the program stores, and adds to the sums.
+  void (*run)(const Context&, const Program&, const Operands<T>&);
 };
 
 struct Backend {

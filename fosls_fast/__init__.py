@@ -5,7 +5,7 @@ from ._front.load import load
 from ._front.plot import plot
 from ._front.solve import solve
 from ._front.surrogate import surrogate
-from ._kernels import MLP, Jet, Sine, backend_info, jet
+from ._kernels import MLP, Jet, Sine, backend_info, fuse, jet
 from ._physics.given import Ansatz
 from ._problems.conditions import Dirichlet, Neumann, Periodic, Radiation, Robin
 from ._problems.conductivity import FieldAligned
@@ -59,6 +59,7 @@ __all__ = [
     "Surrogate",
     "backend_info",
     "fit",
+    "fuse",
     "jet",
     "load",
     "plot",

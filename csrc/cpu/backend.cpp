@@ -1,6 +1,7 @@
 // The CPU kernels. Compiled once for each instruction set, under the name FOSLS_BACKEND.
 #include "gradient.h"
 #include "gram.h"
+#include "interpreter.h"
 
 namespace fosls {
 namespace {
@@ -42,7 +43,10 @@ class Pass {
       }
       if (sums) worker.gradient.flush();
     });
-    if (sums && workers > 1) add_gradients(gradient);
+    if (sums) {
+      add_up(context_, gradient, weights_.net.parameters, workers,
+             [&](int w) { return workers_[w].gradient.flat(); });
+    }
     double loss = 0;
     for (const Worker& worker : workers_) loss += worker.loss;
     return loss;
@@ -80,21 +84,6 @@ class Pass {
     });
     const int packers = workers_for(context_, double(weights_.size), workers);
     in_parallel(context_, packers, [&](int w) { weights_.fill(w, packers); });
-  }
-
-  void add_gradients(T* total) {
-    const Index size = weights_.net.parameters;
-    const int adders = workers_for(context_, double(size) * workers_.size() / L, size);
-    in_parallel(context_, adders, [&](int adder) {
-      const auto [begin, end] = share(size, L, adder, adders);
-      for (std::size_t w = 1; w < workers_.size(); ++w) {
-        const T* part = workers_[w].gradient.flat();
-        for (Index i = begin; i < end; i += L) {
-          const int n = filled<T>(end - i);
-          store(total + i, load(total + i, n) + load(part + i, n), n);
-        }
-      }
-    });
   }
 
   const Context& context_;
@@ -193,7 +182,7 @@ void jacobian(const Context& context, const Network<T>& net, const Batch<T>& bat
 }
 
 template <class T>
-constexpr Kernels<T> kKernels{push<T>, pull<T>, squares<T>, jacobian<T>, gram<T>};
+constexpr Kernels<T> kKernels{push<T>, pull<T>, squares<T>, jacobian<T>, gram<T>, run<T>};
 
 }  // namespace
 

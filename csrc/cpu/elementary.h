@@ -130,6 +130,12 @@ class VectorMath {
  public:
   using Scalar = T;
 
+  template <class Function>
+  static FOSLS_INLINE V lanewise(V z, Function&& function) {
+    for (int i = 0; i < kLanes<T>; ++i) z[i] = function(z[i]);
+    return z;
+  }
+
   // For z <= 0. A result too small to be a normal number is 0.
   static FOSLS_INLINE V exp(V z) {
     const V rounded = z * T(1.44269504088896340736) + kRounder, n = rounded - kRounder;

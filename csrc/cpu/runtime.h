@@ -94,5 +94,21 @@ inline Range share(Index count, int unit, int worker, int workers) {
   return {edge(worker), edge(worker + 1)};
 }
 
+// Adds the sums [size] of workers 1 and up, which `part(worker)` gives, to those of worker 0.
+template <class T, class Part>
+void add_up(const Context& context, T* total, Index size, int workers, Part&& part) {
+  constexpr int L = kLanes<T>;
+  const int adders = workers_for(context, double(size) * (workers - 1) / L, size);
+  in_parallel(context, adders, [&](int adder) {
+    const auto [begin, end] = share(size, L, adder, adders);
+    for (int w = 1; w < workers; ++w) {
+      for (Index i = begin; i < end; i += L) {
+        const int n = filled<T>(end - i);
+        store(total + i, load(total + i, n) + load(part(w) + i, n), n);
+      }
+    }
+  });
+}
+
 }  // namespace
 }  // namespace fosls

@@ -215,9 +215,14 @@ void gram(const Context&, const T*, Index, Index, T*) {
   throw std::invalid_argument("there is no CUDA kernel for gram: use torch's addmm");
 }
 
+template <class T>
+void run(const Context&, const Program&, const Operands<T>&) {
+  throw std::invalid_argument("there is no CUDA kernel for programs");
+}
+
 template <class T, Cores kCores>
-constexpr Kernels<T> kKernels{push<T, kCores>, pull<T, kCores>, squares<T, kCores>,
-                              jacobian<T, kCores>, gram<T>};
+constexpr Kernels<T> kKernels{push<T, kCores>,     pull<T, kCores>, squares<T, kCores>,
+                              jacobian<T, kCores>, gram<T>,         run<T>};
 
 }  // namespace
 }  // namespace fosls::cuda

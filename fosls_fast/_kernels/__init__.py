@@ -3,10 +3,11 @@
 from .backend import backend_info
 from .batch import Batch, Seeds
 from .derivatives import Network, batch_rows, first_tensor, jet
+from .fusion import fuse
 from .jets import Jet, LazyJet
 from .network import MLP, Layers, Sine
 from .operations import features, gram, jacobian, push, residuals, squares
-from .pointwise import Pointwise
+from .pointwise import Pointwise, sum_squares
 from .threads import one_thread, side_by_side, threads_for
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "batch_rows",
     "features",
     "first_tensor",
+    "fuse",
     "gram",
     "jacobian",
     "jet",
@@ -31,5 +33,6 @@ __all__ = [
     "residuals",
     "side_by_side",
     "squares",
+    "sum_squares",
     "threads_for",
 ]

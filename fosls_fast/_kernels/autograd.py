@@ -1,7 +1,7 @@
 """Autograd for the fused ops.
 
 The kernels give first derivatives. A backward pass that is itself to be differentiated
-(`create_graph=True`) goes through the twins instead, so derivatives of every order are right.
+(`create_graph=True`) goes through the reference instead, so derivatives of every order are right.
 """
 
 from collections.abc import Sequence
@@ -36,15 +36,17 @@ def spread(flat: Tensor, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> l
     ]
 
 
-def _through_twin(
-    twin: Any, tensors: Sequence[Any], wanted: Sequence[bool], cotangent: Tensor
+def through_torch(
+    function: Any, tensors: Sequence[Any], wanted: Sequence[bool], cotangent: Tensor
 ) -> list[Tensor | None]:
-    """The gradients of `twin(*tensors)`, differentiable if autograd is recording."""
+    """The gradients of `function(*tensors)`, differentiable if autograd is recording."""
     recording = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases keep apart the uses of a tied tensor, which autograd will add up itself.
         aliases = [t.view_as(t) if want else t for t, want in zip(tensors, wanted, strict=True)]
-        out = twin(*aliases)
+        out = function(*aliases)
+    if not out.requires_grad:
+        return [None] * len(tensors)
     chosen = [alias for alias, want in zip(aliases, wanted, strict=True) if want]
     gradients = iter(
         torch.autograd.grad(out, chosen, cotangent, create_graph=recording, allow_unused=True)
@@ -97,12 +99,12 @@ class Push(torch.autograd.Function):
         # `pull` has no gradient in the coefficients, and takes one cotangent at a time.
         if sideways or torch.is_grad_enabled() or is_batched(cotangent):
 
-            def twin(coefficients: Tensor | None, streams: Tensor, *tensors: Tensor) -> Tensor:
+            def by_torch(coefficients: Tensor | None, streams: Tensor, *tensors: Tensor) -> Tensor:
                 products = tuple(zip(plan[2::3], plan[3::3], plan[4::3], strict=True))
                 seeds = Seeds(streams, plan[0], products, coefficients)
                 return reference.push(Layers.from_ops(tensors, codes), seeds)
 
-            return None, None, None, *_through_twin(twin, saved, needed, cotangent)
+            return None, None, None, *through_torch(by_torch, saved, needed, cotangent)
         flat, pulled = ops.call(
             "pull", tensors, codes, wanted, inward, streams, coefficients, plan, cotangent
         )
@@ -149,10 +151,10 @@ class Squares(torch.autograd.Function):
         gradient, *tensors = ctx.saved_tensors
         if torch.is_grad_enabled():
 
-            def twin(*tensors: Tensor) -> Tensor:
+            def by_torch(*tensors: Tensor) -> Tensor:
                 return reference.squares(Layers.from_ops(tensors, ctx.codes), ctx.batches)
 
-            return None, None, None, *_through_twin(twin, tensors, ctx.wanted, cotangent)
+            return None, None, None, *through_torch(by_torch, tensors, ctx.wanted, cotangent)
         return None, None, None, *spread(gradient * cotangent, tensors, ctx.wanted)
 
 

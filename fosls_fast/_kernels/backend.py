@@ -55,14 +55,18 @@ def transform() -> str | None:
     return None
 
 
+def check_backend(backend: str) -> str:
+    if backend not in ("auto", "fused", "reference"):
+        raise ValueError(f"backend must be 'auto', 'fused' or 'reference'; got {backend!r}")
+    return backend
+
+
 def is_fused(
     backend: str, device: torch.device, dtype: torch.dtype, obstacle: str | None = None
 ) -> bool:
     """Whether a call takes the fused kernels. `obstacle` is the caller's own reason not to."""
-    if backend == "reference":
+    if check_backend(backend) == "reference":
         return False
-    if backend not in ("auto", "fused"):
-        raise ValueError(f"backend must be 'auto', 'fused' or 'reference'; got {backend!r}")
     obstacle = transform() or obstacle or _obstacle(device, dtype)
     if obstacle is None:
         return True

@@ -8,11 +8,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from .backend import is_fused
 from .batch import Seeds, as_pairs
-from .jets import Jet, LazyJet, as_axes
+from .compiler import Trace, Untraceable, is_symbolic, symbolic_jet
+from .expansion import Expansion
+from .jets import Axes, Jet, LazyJet, as_axes
 from .nested import Nested
 from .network import Layers
-from .operations import push_apart
+from .operations import push_apart, require_smooth
 
 Network = Callable[[Tensor], Tensor]
 
@@ -38,21 +41,74 @@ def jet(
     """
     if not callable(net):
         raise TypeError(f"net must be a module or a function; got {type(net).__name__}")
-    layers = Layers.of(net)
-    x = _points(x, layers.weights[0] if layers else first_tensor(net), layers)
+    symbolic = not torch.compiler.is_compiling() and is_symbolic(x)
+    layers = None if symbolic else Layers.of(net)
+    x = _points(x, None if symbolic else layers.weights[0] if layers else first_tensor(net), layers)
     inputs = x.shape[1]
     pairs = [(min(pair), max(pair)) for pair in as_pairs(second, inputs)]
-    for axes in derivatives or ():
-        as_axes(axes, inputs, "derivatives")
-    if layers is None:
-        return LazyJet.of(Nested(net, x), inputs, pairs)
-    result = Jet(*push_apart(layers, Seeds.axes(x, pairs), backend))
-    result.pairs, result.source = pairs, lambda axes: Nested(net, x)(axes)
-    return result
+    if derivatives is None:
+        wanted: list[Axes] = [(i,) for i in range(inputs)]
+    else:
+        wanted = [as_axes(axes, inputs, "derivatives") for axes in derivatives]
+    if layers and derivatives is None:
+        result = Jet(*push_apart(layers, Seeds.axes(x, pairs), backend))
+        result.pairs = pairs
+        result.source = lambda axes: jet(net, x, (), backend, derivatives=[axes]).d(*axes)
+        return result
+    if symbolic:
+        return LazyJet.of(_unless_kinked(net, symbolic_jet(net, x)), inputs, pairs)
+    trace = trace_network(net, x, backend)
+    if isinstance(trace, Trace):
+        source: Any = Expansion(trace, x, [(), *wanted, *pairs])
+    else:
+        source = Nested(net, x)  # whose own errors come first
+        complain(trace, backend, x)
+    return LazyJet.of(_unless_kinked(net, source), inputs, pairs)
+
+
+def _unless_kinked(net: Network, source: Callable[[Axes], Tensor]) -> Callable[[Axes], Tensor]:
+    """A perceptron of ReLUs is flat between its kinks, so a PDE of second order cannot see it."""
+
+    def checked(axes: Axes) -> Tensor:
+        if len(axes) > 1 and (layers := Layers.of(net)):
+            require_smooth(layers.activations)
+        return source(axes)
+
+    kinked = isinstance(net, nn.Sequential) and any(type(module) is nn.ReLU for module in net)
+    return checked if kinked else source
+
+
+def trace_function(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], backend: str
+) -> Trace | str | None:
+    """The trace of `function(*inputs)`, or what it does that the kernels cannot.
+
+    None if they are not to run at all; `is_fused` has then said why.
+    """
+    x = inputs[0]
+    obstacle = "they take only plain perceptrons on CUDA" if x.is_cuda else None
+    if torch.compiler.is_compiling() or not is_fused(backend, x.device, x.dtype, obstacle):
+        return None
+    try:
+        return Trace(function, inputs)
+    except Untraceable as error:
+        return str(error)
+
+
+def trace_network(net: Network, x: Tensor, backend: str) -> Trace | str | None:
+    """The same for a network that is to be differentiated in `x`."""
+    return trace_function(lambda x: symbolic_jet(net, x)(()), [x], backend)
+
+
+def complain(reason: str | None, backend: str, x: Tensor) -> None:
+    """Warn once that a network runs on torch, or raise if it was to be fused."""
+    if reason:
+        is_fused(backend, x.device, x.dtype, f"the network {reason}")
 
 
 def batch_rows(
     net: Network,
+    backend: str,
     products: Sequence[tuple[int, int, int]],
     streams: Tensor,
     a: Tensor | None = None,
@@ -70,7 +126,9 @@ def batch_rows(
 
     wanted = [(), *[(s,) for s in range(len(seeds))]]
     crossed = [(i - 1, j - 1) for _, i, j in products]
-    local = jet(along, torch.zeros_like(streams[:, :, 0]), derivatives=wanted + crossed)
+    local = jet(
+        along, torch.zeros_like(streams[:, :, 0]), (), backend, derivatives=wanted + crossed
+    )
     out = [local.d(*axes) for axes in wanted]
     for t, ((k, _, _), axes) in enumerate(zip(products, crossed, strict=True)):
         c = 1 if coefficients is None else coefficients[:, t, None]
@@ -111,4 +169,8 @@ def _points(x: Tensor | ArrayLike, like: Tensor | None, layers: Layers | None) -
         )
     if like is None:
         return x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    if x.device != like.device:
+        raise ValueError(
+            f"net is on {like.device} but the points are on {x.device}; move one with .to(...)"
+        )
     return x if x.dtype == like.dtype else x.to(like.dtype)

@@ -15,10 +15,10 @@ ROWS_AT_ONCE = 1 << 14  # rows times points that one batched backward pass takes
 
 def as_columns(out: Any, points: int) -> Tensor:
     """A network's result as [N, O]."""
-    if not isinstance(out, Tensor) or out.ndim not in (1, 2) or len(out) != points:
+    if not isinstance(out, Tensor) or len(shape := out.shape) not in (1, 2) or shape[0] != points:
         got = f"shape {list(out.shape)}" if isinstance(out, Tensor) else type(out).__name__
         raise ValueError(f"net must return [N, O] or [N] for N points; got {got} for {points}")
-    return out[:, None] if out.ndim == 1 else out
+    return out[:, None] if len(shape) == 1 else out
 
 
 class Nested:

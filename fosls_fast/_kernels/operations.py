@@ -25,7 +25,12 @@ def _check_seeds(layers: Layers, seeds: Seeds, *activations: str) -> None:
             f"net is {layers.dtype} on {layers.device} but the points are {streams.dtype} on "
             f"{streams.device}; move one of them with .to(...)"
         )
-    if seeds.products and "relu" in layers.activations + activations:
+    if seeds.products:
+        require_smooth(layers.activations + activations)
+
+
+def require_smooth(activations: Sequence[str]) -> None:
+    if "relu" in activations:
         raise ValueError(
             "net uses ReLU, which has no second derivative; use a smooth activation such as tanh"
         )

@@ -149,3 +149,15 @@ def gram(matrix: Tensor, out: Tensor) -> None:
     native.gram(target(out), matrix, dense)
     if dense is not out:
         out.copy_(dense)
+
+
+class Program:
+    """A program of csrc/program.h. It is no torch op: tracers take the way through torch."""
+
+    def __init__(self, code: Sequence[Any]) -> None:
+        self.code, self._checked = code, native.Program(*code)
+
+    def run(
+        self, uniforms: Tensors, inputs: Tensors, outputs: Tensors, sums: Tensor | None = None
+    ) -> None:
+        native.run(target(inputs[0]), self._checked, uniforms, inputs, outputs, sums)

@@ -18,7 +18,7 @@ from .._kernels import Batch, Jet, Pointwise, Seeds, batch_rows, jacobian, push,
 from .._lsq.derivatives import derive
 from .._lsq.rows import linearise, zero_jet
 from .._lsq.streams import as_jet, as_seeds, compress, join, structure
-from .terms import Function, Index, Place, Subject, Term, lasting
+from .terms import Function, Index, Place, Squares, Subject, Term, lasting
 
 BLOCK = 1 << 15  # points whose rows are built at once, which bounds the workspace
 
@@ -59,7 +59,9 @@ class _Library:
         seeds = batch.seeds
         inputs = [seeds.streams, batch.a, batch.b]
         inputs += [] if seeds.coefficients is None else [seeds.coefficients]
-        return Pointwise(partial(batch_rows, subject.net, seeds.products), inputs)
+        return Pointwise(
+            partial(batch_rows, subject.net, self.backend, seeds.products), inputs, self.backend
+        )
 
     def _jacobian(
         self, subject: Subject, batches: Sequence[Batch], parameters: Sequence[Tensor]
@@ -114,10 +116,10 @@ class Linear(_Library):
             return _cat([batch.rows(push(layers, batch.seeds, self.backend)) for batch in batches])
         return _cat([self._pointwise(subject, batch).rows() for batch in batches])
 
-    def squares(self, subject: Subject, index: Index, weights: Tensor) -> Tensor:
+    def squares(self, subject: Subject, index: Index, weights: Tensor) -> Squares:
         batches = self._chosen(subject.place, index)
         if not subject.layers:
-            return _sum([self._pointwise(subject, batch).squares(weights) for batch in batches])
+            return [self._pointwise(subject, batch) for batch in batches]
         if weights.numel() == 1:
             return squares(subject.layers, batches, self.backend) * weights.reshape(())
         return squares(subject.layers, [b.times(weights.sqrt()) for b in batches], self.backend)
@@ -131,7 +133,9 @@ class Linear(_Library):
         return self._pointwise(subject, self.batches(subject.place)[0]).parameters()
 
     def capturable(self, subject: Subject) -> bool:
-        return True
+        return bool(
+            subject.layers or self._pointwise(subject, self.batches(subject.place)[0]).trace
+        )
 
 
 class Nonlinear(_Library):
@@ -153,9 +157,9 @@ class Nonlinear(_Library):
 
     def _streams(self, subject: Subject, seeds: Seeds) -> Pointwise:
         def streams(streams: Tensor) -> Tensor:
-            return batch_rows(subject.net, seeds.products, streams)
+            return batch_rows(subject.net, self.backend, seeds.products, streams)
 
-        return Pointwise(streams, [seeds.streams])
+        return Pointwise(streams, [seeds.streams], self.backend)
 
     def _jet(self, subject: Subject, inputs: Jet) -> Jet:
         seeds = self._seeds(subject, inputs)
@@ -192,7 +196,3 @@ class Nonlinear(_Library):
 
 def _cat(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def _sum(parts: list[Tensor]) -> Tensor:
-    return sum(parts[1:], parts[0])

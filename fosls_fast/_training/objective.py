@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from .._kernels import Batch, Network, squares
+from .._kernels import Batch, Network, squares, sum_squares
 from .._kernels.nested import gradients
 from .._lsq.streams import join, structure
 from . import library_terms
 from .library_terms import Linear, Nonlinear
 from .ranks import Ranks
-from .terms import Evaluator, Index, Place, Subject, Term, UserTerm, lasting
+from .terms import Evaluator, Index, Place, Squares, Subject, Term, UserTerm, lasting
 from .user_terms import User
 
 KEPT = 1 << 17  # up to this many points, rows are built at once and kept in float64 as well
@@ -57,13 +57,17 @@ class Objective:
     def value(self, net: Network) -> Tensor:
         """The objective, differentiable in all that it reads."""
         subject = Subject.of(net, self.widths)
-        weighing, parts = self._weigh(subject.place), []
+        weighing = self._weigh(subject.place)
+        parts = [
+            (evaluator.squares(subject, None, weights), weights)
+            for evaluator, weights in zip(self._evaluators, weighing.weights, strict=True)
+            if not (subject.layers and isinstance(evaluator, Linear))
+        ]
         if subject.layers and weighing.linear:
-            parts.append(squares(subject.layers, weighing.batches(), self.backend))
-        for evaluator, weights in zip(self._evaluators, weighing.weights, strict=True):
-            if not (subject.layers and isinstance(evaluator, Linear)):
-                parts.append(evaluator.squares(subject, None, weights))
-        return self.ranks.total(sum(parts[1:], parts[0]))
+            return self.ranks.total(
+                _add(parts, squares(subject.layers, weighing.batches(), self.backend))
+            )
+        return self.ranks.total(_add(parts))
 
     def parts(self, net: Network) -> dict[str, Tensor]:
         """The named parts, before their weights."""
@@ -72,7 +76,7 @@ class Objective:
         for term, evaluator in zip(self.terms, self._evaluators, strict=True):
             for name in dict.fromkeys(term.names):
                 chosen = torch.tensor([n == name for n in term.names], dtype=dtype, device=device)
-                part = evaluator.squares(subject, None, chosen)
+                part = _add([(evaluator.squares(subject, None, chosen), chosen)])
                 parts[name] = parts[name] + part if name in parts else part
         return {name: self.ranks.total(part) for name, part in parts.items()}
 
@@ -107,7 +111,8 @@ class Objective:
     def squares(self, net: Network, k: int, index: Index = None) -> Tensor:
         """The sum of the squares of the weighted rows."""
         subject = Subject.of(net, self.widths)
-        return self._evaluators[k].squares(subject, index, self._weigh(subject.place).weights[k])
+        weights = self._weigh(subject.place).weights[k]
+        return _add([(self._evaluators[k].squares(subject, index, weights), weights)])
 
     def jacobian(
         self, net: Network, k: int, parameters: Sequence[Tensor], index: Index = None
@@ -139,6 +144,14 @@ class Objective:
             self._weighing = _Weighing(self.terms, self._evaluators, place)
         self._weighing.follow(self.weights)
         return self._weighing
+
+
+def _add(parts: Sequence[tuple[Squares, Tensor]], *others: Tensor) -> Tensor:
+    """The sum of terms, each given with its weights. Traced ones share one node of autograd."""
+    rows = [(each, weights) for part, weights in parts if isinstance(part, list) for each in part]
+    sums = [*others, *[part for part, _ in parts if isinstance(part, Tensor)]]
+    sums += [sum_squares(rows)] if rows else []
+    return sum(sums[1:], sums[0])
 
 
 class _Weighing:

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from .._kernels import Jet, Layers, first_tensor
+from .._kernels import Jet, Layers, Pointwise, first_tensor
 from .._lsq.derivatives import Pairs
 
 Function = Callable[[Jet], Tensor]
 Place = tuple[torch.dtype, torch.device]
 FLOAT64: Place = torch.float64, torch.device("cpu")
+Squares = Tensor | list[Pointwise]  # a sum, or rows that the kernels can sum with other terms'
 Index = slice | Tensor | None  # some of a rank's points, or all
 
 
@@ -91,7 +92,7 @@ class Evaluator(Protocol):
     def rows(self, subject: Subject, index: Index) -> Tensor:
         """[n, R], differentiable."""
 
-    def squares(self, subject: Subject, index: Index, weights: Tensor) -> Tensor:
+    def squares(self, subject: Subject, index: Index, weights: Tensor) -> Squares:
         """Σ weights · rows², for one weight or R of them; differentiable."""
 
     def jacobian(

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from .._kernels import Jet, LazyJet, Pointwise, jet
+from .._kernels.backend import transform
 from .._kernels.jets import Axes
 from .._kernels.nested import dense_jacobian, gradients, leaves, variable
-from .terms import FLOAT64, Index, Place, Subject, UserTerm, lasting
+from .terms import FLOAT64, Index, Place, Squares, Subject, UserTerm, lasting
 
 Read = dict[tuple[int, Axes], Tensor]  # the derivatives that a function read, by group and axes
 
@@ -45,19 +46,29 @@ def misshapen(label: str, shape: list[int], points: int) -> ValueError:
 
 
 class User:
-    """Every rank takes all the points, since the function may mix them, and keeps its own rows."""
+    """The residual is traced with its networks into one pass of the kernels, if it can be.
+
+    Otherwise torch runs it on their jets. It may then mix points, so every rank takes them all and
+    keeps its own rows.
+    """
 
     def __init__(self, term: UserTerm, share: range, backend: str) -> None:
         self.term, self.share, self.backend = term, share, backend
         self._factor = math.sqrt(term.share / len(term.points))
         self._groups: dict[Place, list[Tensor]] = {}
+        self._factors: dict[Place, Tensor] = {}
         self._data: tuple[object, Tensor] | None = None
+        self._untraced: object = None  # the network with which the residual could not be traced
         self._way = 0
+        self._read: list[tuple[int, Axes]] = []
 
     def _points(self, place: Place) -> list[Tensor]:
         if place not in self._groups:
             with lasting():
                 self._groups = {place: [x.to(*place[::-1]) for x in self.term.groups]}
+                self._factors = {
+                    place: torch.full((), self._factor, dtype=place[0], device=place[1])
+                }
         return self._groups[place]
 
     def _given(self, place: Place) -> list[Tensor]:
@@ -73,6 +84,26 @@ class User:
 
     def _model(self, subject: Subject) -> Callable[[Tensor], Tensor]:
         return subject.net if self.term.model is None else self.term.model(subject.net)
+
+    def _traced(self, subject: Subject, index: Index) -> Pointwise | None:
+        if subject.net is self._untraced or transform() or self.backend == "reference":
+            return None
+        term, model, groups = self.term, self._model(subject), self._points(subject.place)
+        factor = self._factors[subject.place]
+
+        def rows(*inputs: Tensor) -> Tensor:
+            xs = inputs[: len(groups)]
+            jets = [jet(model, x, term.pairs, self.backend) for x in xs]
+            return call(term, xs, jets, inputs[len(groups) :]) * factor
+
+        # The trace is checked at all the points, since the function may have counted them.
+        inputs = [*groups, *self._given(subject.place)]
+        pointwise = Pointwise(rows, inputs, self.backend)
+        if pointwise.trace is None:
+            self._untraced = subject.net
+            return None
+        whole = index is None and len(self.share) == len(term.points)
+        return pointwise if whole else pointwise.at(partial(self._own, index=index))
 
     def _by_torch(self, subject: Subject) -> tuple[Tensor, Read]:
         """The rows at all points.
@@ -108,8 +139,14 @@ class User:
             xs = [x.to(*place[::-1], copy=True) for x in points]
             xs = [variable(x).clone() for x in xs] if followed else xs
             sources = [
-                jet(model, x.to(*subject.place[::-1], copy=True), term.pairs, self.backend)
-                for x in xs
+                jet(
+                    model,
+                    x.to(*subject.place[::-1], copy=True),
+                    term.pairs,
+                    self.backend,
+                    derivatives=[a for g, a in self._read if g == group],
+                )
+                for group, x in enumerate(xs)
             ]
             jets = [
                 LazyJet.of(partial(derivative, group, source), xs[0].shape[1], term.pairs)
@@ -124,6 +161,7 @@ class User:
             )
         if r.shape[1] == len(r) > max([8, *[t.numel() // len(r) for t in read.values()]]):
             raise misshapen(label, list(r.shape), len(r))
+        self._read = list(read)
         r = r if recording else r.detach()
         return (self._factor * r).to(*subject.place[::-1]), read
 
@@ -132,15 +170,21 @@ class User:
         return own if index is None else own[index]
 
     def rows(self, subject: Subject, index: Index) -> Tensor:
+        if traced := self._traced(subject, index):
+            return traced.rows()
         return self._own(self._by_torch(subject)[0], index)
 
-    def squares(self, subject: Subject, index: Index, weights: Tensor) -> Tensor:
-        return self.rows(subject, index).square().sum() * weights.reshape(())
+    def squares(self, subject: Subject, index: Index, weights: Tensor) -> Squares:
+        if traced := self._traced(subject, index):
+            return [traced]
+        return self._own(self._by_torch(subject)[0], index).square().sum() * weights.reshape(())
 
     @torch.enable_grad()
     def jacobian(
         self, subject: Subject, index: Index, parameters: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
+        if traced := self._traced(subject, index):
+            return traced.jacobian(parameters)
         r, read = self._by_torch(subject)
         chosen = self._own(torch.arange(r.numel(), device=r.device).view_as(r), index).flatten()
         own, entries = self._own(r, index).detach(), list(read.values())
@@ -152,8 +196,10 @@ class User:
             return own, dense_jacobian(r, parameters, chosen)
         # Rows that read the network only at their own points are tangent to affine ones.
         groups = [self._own(x, index) for x in self._points(subject.place)]
-        tangent = partial(_tangent, self._model(subject), list(read))
-        _, matrix = Pointwise(tangent, [self._own(slopes, index), *groups]).jacobian(parameters)
+        tangent = partial(_tangent, self._model(subject), self.backend, list(read))
+        _, matrix = Pointwise(tangent, [self._own(slopes, index), *groups], self.backend).jacobian(
+            parameters
+        )
         for p, columns in zip(
             parameters, matrix.split([p.numel() for p in parameters], 1), strict=True
         ):
@@ -164,11 +210,11 @@ class User:
     @torch.enable_grad()
     def parameters(self, subject: Subject) -> list[Tensor]:
         # A leaf that the function makes afresh at each call is not one to train.
-        first, again = (leaves([self._by_torch(subject)[0]]) for _ in range(2))
+        first, again = (leaves([self.rows(subject, slice(2))]) for _ in range(2))
         return [leaf for leaf in first if _among(leaf, again)]
 
     def capturable(self, subject: Subject) -> bool:
-        return False  # the function may wait for the device
+        return self._traced(subject, None) is not None  # or else it may wait for the device
 
 
 def _among(tensor: Tensor, others: Sequence[Tensor]) -> bool:
@@ -188,8 +234,15 @@ def _slopes(r: Tensor, entries: Sequence[Tensor]) -> Tensor | None:
 
 
 def _tangent(
-    model: Callable[[Tensor], Tensor], read: list[tuple[int, Axes]], slopes: Tensor, *xs: Tensor
+    model: Callable[[Tensor], Tensor],
+    backend: str,
+    read: list[tuple[int, Axes]],
+    slopes: Tensor,
+    *xs: Tensor,
 ) -> Tensor:
-    jets = [jet(model, x, derivatives=[a for g, a in read if g == i]) for i, x in enumerate(xs)]
+    jets = [
+        jet(model, x, (), backend, derivatives=[a for g, a in read if g == i])
+        for i, x in enumerate(xs)
+    ]
     entries = torch.stack([jets[group].d(*axes) for group, axes in read], 1)
     return (slopes * entries[:, None]).sum((2, 3))

@@ -4,9 +4,12 @@ import pytest
 import torch
 from networks import PINNS
 
+import fosls_fast as ff
+
 from .truth import assert_agree, gradient
 
 ROUTES = {
+    "fuse": lambda pinn, backend: pinn.nested(ff.fuse(pinn.net, backend)),
     "jet": lambda pinn, backend: pinn.by_jet(pinn.net, backend),
     "loss": lambda pinn, backend: pinn.loss(backend=backend)(pinn.net),
 }

@@ -1,0 +1,258 @@
+"""One call of a function of points, with the programs that give its values and derivatives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..jets import Axes
+from ..nested import as_columns
+from . import recording, reference
+from .calculus import Gradients, derivative, differentiate, reverse
+from .graph import MASK, ONE, ZERO, Node, add_all, make
+from .lowering import lower
+from .recording import Recorder, StandIn, Untraceable
+from .schedule import Sink, primitive, schedule
+
+MOST_CHECKED = 1 << 16  # points at which a new graph is compared with its function
+MOST_PROGRAMS = 256  # of one graph
+
+Offsets = tuple[int, ...]  # where the gradient in each uniform goes; -1 if it is not wanted
+_checking = ContextVar("checking", default=-1)  # the number of points
+
+
+def is_symbolic(x: Any) -> bool:
+    """Whether `x` belongs to a trace that is being recorded or checked."""
+    checked = _checking.get()
+    return type(x) is StandIn or (
+        checked > 0 and isinstance(x, Tensor) and x.shape[:1] == (checked,)
+    )
+
+
+def symbolic_jet(net: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[Axes], Tensor]:
+    """The derivatives of `net` at such an `x`."""
+    if type(x) is not StandIn:
+        return partial(reference.mock, as_columns(net(x.clone()), len(x)))
+    recorder = recording.recorders()[-1]
+    x = recorder.marker(recording.variable, x)
+    y = as_columns(net(recorder.marker(Tensor.clone, x)), recording.POINTS)
+    return partial(recorder.marker, recording.derivative, y, x)
+
+
+class Graph:
+    """What a recording computes: `outputs` holds a node for each number in a point's row."""
+
+    def __init__(self, outputs: list[Node]) -> None:
+        self.outputs = outputs
+        self.programs: dict[Any, Any] = {}
+        self.checked: set[int] = set()  # the bit lengths of the numbers of points
+        self.foreseen: dict[Any, set[Axes]] = {}  # by `fuse`, for each place that calls
+
+    def derivatives(self, wanted: Sequence[Axes]) -> list[Node]:
+        """Markers for these derivatives of the outputs, which must then be a jet's value."""
+        return [
+            derivative(y.args[0], y.data[0], ((axes, ONE),)) if axes else y
+            for axes in wanted
+            for y in self.outputs
+        ]
+
+
+class Trace:
+    """`function(*inputs)`, for inputs that have a row for each point, and a result that has too.
+
+    `uniforms` are the other tensors that it read, in the dtype of the inputs and on their device.
+    Raises `Untraceable` if the kernels cannot reproduce it, or if it raises anything itself.
+    """
+
+    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
+        recorder = Recorder(inputs)
+        try:
+            result = recorder.run(function)
+            if type(result) is not StandIn:
+                raise Untraceable("does not compute a tensor from its points")
+            compiled = recorder.last.compiled
+            if result.number not in compiled:
+                compiled[result.number] = Graph(lower(recorder.last.path(), result.number))
+            self.graph: Graph = compiled[result.number]
+            self.inputs = [x if x.ndim == 2 else x[..., None].flatten(1) for x in inputs]
+            dtype, device = recorder.dtype, recorder.device
+            self.uniforms = [
+                t if t.dtype == dtype and t.device == device else t.to(device, dtype)
+                for t in recorder.uniforms
+            ]
+            if (size := min(len(inputs[0]), MOST_CHECKED).bit_length()) not in self.graph.checked:
+                self._check(function, [x[:MOST_CHECKED].detach().clone() for x in inputs])
+                self.graph.checked.add(size)
+        except Untraceable:
+            raise
+        except Exception as error:
+            raise Untraceable(f"cannot run without values ({error!r:.200})") from error
+
+    @torch.no_grad()
+    def _check(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> None:
+        """Compare the graph with the function, which may have used the number of its points."""
+        points, roots = len(inputs[0]), primitive(self.graph.outputs)
+        if not points:
+            return
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            exact, rough = (
+                reference.evaluate(
+                    roots,
+                    [x.reshape(points, -1).to(dtype) for x in inputs],
+                    [tensor.to(dtype) for tensor in self.uniforms],
+                ).double()
+                for dtype in (torch.float64, torch.float32)
+            )
+            token = _checking.set(points)
+            try:
+                own = function(*inputs).reshape(points, -1).to(exact)
+            finally:
+                _checking.reset(token)
+        # The gap between the two precisions shows how much rounding matters here.
+        noise = ((rough - exact).abs() + 1e-7 * exact.abs()).nan_to_num(0, 0).amax(0)
+        allowed = noise * (100 if inputs[0].dtype == torch.float32 else 1e-3)
+        if own.shape != exact.shape or ((own - exact).abs() > allowed).double().mean() > 0.01:
+            raise Untraceable("gives other values than its trace does")
+
+    @property
+    def width(self) -> int:
+        return len(self.graph.outputs)
+
+    def _program(self, key: Any, sinks: Callable[[], list[Sink]]) -> ops.Program:
+        programs = self.graph.programs
+        if key not in programs:
+            if len(programs) > MOST_PROGRAMS:
+                programs.clear()
+            programs[key] = ops.Program(schedule(sinks()))
+        return programs[key]
+
+    def values(self, wanted: tuple[Axes, ...] = ((),)) -> Tensor:
+        """These derivatives of the outputs, [K, N, O]."""
+
+        def sinks() -> list[Sink]:
+            nodes = enumerate(differentiate(self.graph.derivatives(wanted)))
+            return [Sink((node,), i % self.width, 0, i // self.width) for i, node in nodes]
+
+        out = self.inputs[0].new_empty(len(wanted), len(self.inputs[0]), self.width)
+        self._program(("values", wanted), sinks).run(self.uniforms, self.inputs, [out])
+        return out
+
+    def by_torch(
+        self, wanted: tuple[Axes, ...], inputs: Sequence[Tensor], uniforms: Sequence[Tensor]
+    ) -> Tensor:
+        """The same for other tensors, with a graph for autograd."""
+        roots = primitive(differentiate(self.graph.derivatives(wanted)), keep_stops=True)
+        out = reference.evaluate(roots, inputs, uniforms)
+        return out.unflatten(1, (len(wanted), self.width)).transpose(0, 1)
+
+    def backward(
+        self,
+        wanted: tuple[Axes, ...],
+        cotangents: Tensor,
+        offsets: Offsets,
+        inward: tuple[bool, ...],
+        sums: Tensor,
+    ) -> list[Tensor]:
+        """Add the gradient of Σ cotangents · values(wanted) to `sums`.
+
+        Returns that in each of the inputs that `inward` flags.
+        """
+
+        def sinks() -> list[Sink]:
+            slot, nodes = len(self.inputs), enumerate(self.graph.derivatives(wanted))
+            # As one scalar, so that the highest derivatives can share a stream.
+            terms = [make("input", data=(slot, *divmod(i, self.width))) * node for i, node in nodes]
+            return self._gradient([(differentiate([add_all(terms)])[0], MASK)], offsets, inward)
+
+        program = self._program(("backward", wanted, offsets, inward), sinks)
+        outputs = self._blanks(inward)
+        program.run(self.uniforms, [*self.inputs, cotangents], outputs, sums)
+        return outputs
+
+    def squares(
+        self, weights: Tensor, offsets: Offsets, inward: tuple[bool, ...], sums: Tensor
+    ) -> list[Tensor]:
+        """Add Σ weights · outputs² to the last of `sums`, and its gradient as `backward` does."""
+
+        def sinks() -> list[Sink]:
+            rows, slot = differentiate(self.graph.outputs), len(self.uniforms)
+            ws = [make("uniform", data=(slot, i % len(weights))) for i in range(len(rows))]
+            halves = [(r, MASK * w * r) for r, w in zip(rows, ws, strict=True)]
+            loss = Sink((add_all(r * half for r, half in halves),), len(sums) - 1)
+            return [loss, *self._gradient([(r, 2 * half) for r, half in halves], offsets, inward)]
+
+        program = self._program(("squares", len(weights), offsets, inward, len(sums)), sinks)
+        outputs = self._blanks(inward)
+        program.run([*self.uniforms, weights], self.inputs, outputs, sums)
+        return outputs
+
+    def _blanks(self, inward: tuple[bool, ...]) -> list[Tensor]:
+        return [x.new_empty(x.shape) for x, want in zip(self.inputs, inward, strict=True) if want]
+
+    def _gradient(
+        self, cotangents: list[tuple[Node, Node]], offsets: Offsets, inward: tuple[bool, ...]
+    ) -> list[Sink]:
+        slots = [slot for slot, want in enumerate(inward) if want]
+        found = reverse(cotangents, {i for i, at in enumerate(offsets) if at >= 0}, set(slots))
+        sinks = _sinks(found, offsets)
+        for output, slot in enumerate(slots):
+            for column in range(self.inputs[slot].shape[1]):
+                gradient = found.leaves.get(make("input", data=(slot, 0, column)), ZERO)
+                sinks.append(Sink((gradient,), column, output))
+        return sinks
+
+    def jacobian(self, offsets: Offsets, size: int) -> tuple[Tensor, Tensor]:
+        """The outputs [N, R], and their derivatives [N, R, size] in the uniforms."""
+        key = "jacobian", offsets, size
+
+        def sinks() -> list[Sink]:
+            rows, columns = differentiate(self.graph.outputs), []
+            for i, row in enumerate(rows):
+                found = reverse(
+                    [(row, MASK)], {k for k, at in enumerate(offsets) if at >= 0}, set()
+                )
+                columns += [
+                    s._replace(offset=s.offset + i * size, slot=1) for s in _sinks(found, offsets)
+                ]
+            spans = sorted({(sink.offset, sink.offset + sink.size) for sink in columns})
+            edges = pairwise([(0, 0), *spans, (len(rows) * size, 0)])
+            gaps = [(before[1], after[0]) for before, after in edges if before[1] != after[0]]
+            if any(start > end for start, end in gaps):  # spans overlap in part: all must add
+                gaps, columns = [(0, len(rows) * size)], [s._replace(add=True) for s in columns]
+            self.graph.programs[key, "gaps"] = gaps
+            return [*[Sink((row,), i, 0) for i, row in enumerate(rows)], *columns]
+
+        program, like = self._program(key, sinks), self.inputs[0]
+        r, matrix = (
+            like.new_empty(len(like), self.width),
+            like.new_empty(len(like), self.width * size),
+        )
+        for start, end in self.graph.programs[key, "gaps"]:
+            matrix[:, start:end] = 0
+        program.run(self.uniforms, self.inputs, [r, matrix])
+        return r, matrix.view(len(like), self.width, size)
+
+
+def _sinks(found: Gradients, offsets: Offsets) -> list[Sink]:
+    vectors = [(node.data, g) for node, g in found.leaves.items() if node.op == "uniform"]
+    return [Sink((g,), offsets[slot] + start) for (slot, start), g in vectors] + [
+        Sink((h, g) if matrix.transposed else (g, h), offsets[matrix.slot] + matrix.offset)
+        for matrix, g, h in found.matrices
+    ]
+
+
+def lay_out(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Offsets, int]:
+    """Offsets that put the wanted tensors end to end, and their total size."""
+    offsets, size = [], 0
+    for tensor, want in zip(tensors, wanted, strict=True):
+        offsets.append(size if want else -1)
+        size += want * math.prod(tensor.shape)
+    return tuple(offsets), size
