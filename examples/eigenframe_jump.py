@@ -1,13 +1,16 @@
-"""The eigenframe loss on a tensor that jumps at x = ½, with and without a ζ that decays there.
+"""The eigenframe loss on a tensor that jumps at x = ½, in three ways.
 
 On the right the strong direction turns by 45° and is ten times stronger. The exact u kinks at the
-jump, and τ and φ jump, so a smooth network has to be excused in a thin strip around it.
+jump, and τ and φ jump. One smooth network has to be excused in a thin strip around it: by a ζ that
+decays there, and by a regular grid with no point close to it. Given as materials, each half has
+outputs of its own, and nothing needs excusing.
 """
 
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
+from matplotlib.colors import LogNorm
 
 import fosls_fast as ff
 
@@ -29,21 +32,29 @@ def decaying(x):
     return torch.tanh(10 * (x[:, 0] - 0.5).abs())
 
 
-square = ff.Box([0, 0], [1, 1])
-problem = ff.Diffusion(square, conductivity, boundary=ff.Dirichlet(exact))
-x = ff.sample(square, ff.Grid(100, 100))
-figure, axes = plt.subplots(1, 3, figsize=(13, 3.8), layout="constrained")
-for ax, (name, zeta) in zip(axes[1:], {"ζ = 1": 1.0, "decaying ζ": decaying}.items(), strict=True):
-    loss = ff.EigenframeLoss(problem, 2048, 512, zeta=zeta, boundary_weight=100)
+square, walls = ff.Box([0, 0], [1, 1]), ff.Dirichlet(exact)
+whole = ff.Diffusion(square, conductivity, boundary=walls)
+right = ff.Material(ff.Box([0.5, 0], [1, 1]), RIGHT)
+halves = ff.Diffusion(square, LEFT, boundary=walls, materials=[right])
+ways = {"ζ = 1": (whole, 1.0), "decaying ζ": (whole, decaying), "materials": (halves, 1.0)}
+
+x, errors = ff.sample(square, ff.Grid(100, 100)), {}
+for name, (problem, zeta) in ways.items():
+    loss = ff.EigenframeLoss(problem, ff.Grid(64, 14), zeta=zeta, boundary_weight=100)
     torch.manual_seed(0)
-    net = ff.MLP([2, 16, 16, 3])
-    history = ff.train(net, loss, iterations=100)
+    net = ff.MLP([loss.inputs, 16, 16, loss.outputs])
+    history = ff.train(net, loss, iterations=150)
     u = loss.solution(net)(x)
-    error = (u - exact(x)).square().mean().sqrt() / exact(x).std()
-    print(f"{name}: error {error:.1e}, {history}")
-    figure.colorbar(ax.tricontourf(*x.T, (u - exact(x)).abs(), 20, cmap="magma"))
-    ax.set(title=f"|u - exact| with {name}", xlabel="x", aspect="equal")
-figure.colorbar(axes[0].tricontourf(*x.T, u, 20))
-axes[0].set(title="u with decaying ζ", xlabel="x", ylabel="y", aspect="equal")
+    errors[name] = (u - exact(x)).abs() / exact(x).std()
+    print(f"{name}: error {errors[name].square().mean().sqrt():.1e}, {history}")
+
+figure, (first, *axes) = plt.subplots(1, 4, figsize=(16, 3.8), layout="constrained")
+figure.colorbar(first.tricontourf(*x.T, u, 20))
+first.set(title="u", xlabel="x", ylabel="y", aspect="equal")
+scale = LogNorm(1e-7, max(error.max() for error in errors.values()), clip=True)
+for ax, (name, error) in zip(axes, errors.items(), strict=True):
+    mesh = ax.pcolormesh(*(v.view(100, 100) for v in (*x.T, error)), norm=scale, cmap="magma")
+    ax.set(title=f"relative error with {name}", xlabel="x", aspect="equal")
+figure.colorbar(mesh, ax=axes)
 Path("out").mkdir(exist_ok=True)
 figure.savefig("out/eigenframe_jump.png")

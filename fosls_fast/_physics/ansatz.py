@@ -123,11 +123,11 @@ def library_trial(problem: Problem, units: Units, fluxes: int, fans: Fans) -> Tr
     Without flux outputs a rod's Neumann ends are among them, through inputs that are flat there.
     """
     meets = [f"{'xyz'[axis]}{end}" for axis in problem.periodic for end in ("min", "max")]
-    rod = problem.dimension == 1 and is_box(problem)
+    rod = problem.dimension == 1 and _is_plain_box(problem)
     inner = fronts(problem) if isinstance(problem, Heat) and rod and not problem.periodic else ()
     if isinstance(problem, Heat):
         _require_continuous(problem, inner, units)
-    if not isinstance(problem, Heat) or not is_box(problem):
+    if not isinstance(problem, Heat) or not _is_plain_box(problem):
         inputs = replace(Inputs.of(problem, units), fans=fans)
         return Trial(inputs, Form(units, fluxes, inputs=inputs), tuple(meets))
     quenched = [] if rod else quenched_sides(problem, units.conductivity, 1e-4 * units.spread)
@@ -140,6 +140,10 @@ def library_trial(problem: Problem, units: Units, fluxes: int, fans: Fans) -> Tr
     return Trial(inputs, Form(units, fluxes, initial, ends, inner, inputs), tuple(meets))
 
 
+def _is_plain_box(problem: Problem) -> bool:
+    return is_box(problem) and not problem.materials
+
+
 def _remainder(problem: Heat, inner: tuple[Front, ...], x: Tensor) -> Tensor:
     """The initial state less its fronts."""
     sharp = (torch.where(x[:, 0] > f.x, f.jump + f.kink * (x[:, 0] - f.x), 0) for f in inner)
@@ -148,12 +152,14 @@ def _remainder(problem: Heat, inner: tuple[Front, ...], x: Tensor) -> Tensor:
 
 def _require_continuous(problem: Heat, inner: tuple[Front, ...], units: Units) -> None:
     sides = (
-        [] if is_box(problem) else quenched_sides(problem, units.conductivity, units.spread / 50)
+        []
+        if _is_plain_box(problem)
+        else quenched_sides(problem, units.conductivity, units.spread / 50)
     )
     if sides:
         raise ValueError(
-            f"initial differs from the value that {sides} impose, and outside a box a smooth "
-            "network would lose heat through that layer unseen; use solve"
+            f"initial differs from the value that {sides} impose, and except on a box of one "
+            "material a smooth network would lose heat through that layer unseen; use solve"
         )
     if not callable(problem.initial):
         return

@@ -18,7 +18,8 @@ from .._problems.conductivity import Conductivity, Eigenpairs, eigenpairs, is_un
 from .._problems.data import At, evaluate, require
 from .._problems.geometry import Domain
 from .._problems.problems import Medium, Problem
-from .differences import find_jump, partial, strictly_in
+from .._problems.subdomains import Subdomains
+from .differences import find_jump, partial, strictly_within
 from .residuals import capacity
 
 
@@ -27,9 +28,9 @@ def space_pairs(dimension: int) -> Pairs:
     return tuple(combinations_with_replacement(range(dimension), 2))
 
 
-def heat(problem: Problem, at: At, jet: Jet) -> Tensor:
+def heat(medium: Medium, domain: Domain, at: At, jet: Jet) -> Tensor:
     """c u_t - div(Λ∇u) - s, [N], for a jet of u alone."""
-    medium, d = problem.media[0], problem.dimension
+    d = domain.dimension
     u, gradient, u_t = jet.value[:, 0], jet.first[:, 0, :d], jet.first[:, 0, d]
     at = at._replace(u=u)
     matrix = _matrix(medium.conductivity, at)
@@ -43,7 +44,7 @@ def heat(problem: Problem, at: At, jet: Jet) -> Tensor:
             there = at._replace(x=x, u=u + shift * gradient[:, axis])
             return _matrix(medium.conductivity, there)[:, axis]
 
-        divergence = divergence + (_divergence(shifted, problem.domain, at.x) * gradient).sum(1)
+        divergence = divergence + (_divergence(shifted, domain, at.x) * gradient).sum(1)
     return capacity(medium, at.x) * u_t - divergence - evaluate(medium.source, "source", at)
 
 
@@ -86,18 +87,24 @@ def turned(conductivity: Conductivity, at: At) -> Eigenpairs:
     return Eigenpairs(values, torch.stack([q1, torch.stack([-q1[:, 1], q1[:, 0]], 1)], 1))
 
 
-def conductivity_jump(problem: Problem, u: float, least: float) -> Tensor | None:
-    """A point at which Λ jumps, if one is found: by `least` in its shape or its logarithm."""
-    conductivity = problem.media[0].conductivity
-    if is_uniform(conductivity):
-        return None
+def conductivity_jump(
+    problem: Problem, subdomains: Subdomains, u: float, least: float
+) -> Tensor | None:
+    """A point inside a subdomain at which Λ jumps by `least`, in its shape or its logarithm."""
 
-    def entries(x: Tensor) -> Tensor:
+    def entries(conductivity: Conductivity, x: Tensor) -> Tensor:
         t = None if problem.duration is None else x.new_zeros(len(x))
         return log_entries(conductivity, At(x, t, x.new_full((len(x),), u)))
 
-    points = torch.from_numpy(problem.layout.sample(2048, 0))
-    return find_jump(entries, lambda x: strictly_in(problem.domain, x), points, least)
+    for k, region in enumerate(subdomains.regions):
+        if not is_uniform(law := problem.media[region].conductivity):
+            points = torch.from_numpy(subdomains.sample(k, 2048, 0))
+            inside = functools.partial(strictly_within, subdomains, k)
+            if (
+                jump := find_jump(functools.partial(entries, law), inside, points, least)
+            ) is not None:
+                return jump
+    return None
 
 
 def log_entries(conductivity: Conductivity, at: At) -> Tensor:

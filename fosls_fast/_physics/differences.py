@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._problems.geometry import Domain
+from .._problems.subdomains import Subdomains
 
 Map = Callable[[Tensor], Tensor]
 
@@ -18,6 +19,12 @@ def strictly_in(domain: Domain, x: Tensor) -> Tensor:
     lo, hi = domain.bounds
     p = x.numpy()
     return torch.from_numpy(domain.contains(p) & ((p >= lo) & (p <= hi)).all(1))
+
+
+def strictly_within(subdomains: Subdomains, k: int, x: Tensor) -> Tensor:
+    """The same for one subdomain."""
+    own = torch.from_numpy(subdomains.locate(x.numpy()) == k)
+    return own & strictly_in(subdomains.layout.domain, x)
 
 
 def partial(

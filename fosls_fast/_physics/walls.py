@@ -137,7 +137,12 @@ def _wall(
     if dirichlet and data and curvature and abs(conflict) < 1e-4 * spread:
         first = torch.stack([f_x, data.derivative(0)(x.new_zeros(1, 1))], 1)
         f_xx = curvature[0]
-        drift = heat(problem, at, Jet(f[:, None], first[:, None], f_xx[:, None, None])).item() / c
+        drift = (
+            heat(
+                medium, problem.domain, at, Jet(f[:, None], first[:, None], f_xx[:, None, None])
+            ).item()
+            / c
+        )
     patience = min(spread / abs(drift), problem.duration) if drift else problem.duration
     sizes = conflict, drift, patience, transfer, conductivity, conductivity / c
     return Wall(side, end, far, dirichlet, data, *sizes)

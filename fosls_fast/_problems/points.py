@@ -53,7 +53,7 @@ class Sampler:
         if isinstance(wanted, Grid):
             return self._grid(wanted, name)
         if not is_count(wanted):
-            return self._given(wanted, name)
+            return self.given(wanted, name)
         n = whole(wanted, name, 1, MAX_POINTS)
         if self.duration is None:
             return torch.from_numpy(self.layout.sample(n, seed))
@@ -66,12 +66,7 @@ class Sampler:
             facets = self.layout.sample_boundary(whole(wanted, name, 1, MAX_POINTS), seed)
             x, normals = (np.concatenate([getattr(f, k) for f in facets]) for k in ("x", "normal"))
             index = np.concatenate([np.full(len(f.x), domain.sides.index(f.side)) for f in facets])
-            points = torch.from_numpy(x)
-            if self.duration is not None:
-                # Each side takes a run of the golden sequence, which is even over any run.
-                start = sobol(1, 1, seed).item()
-                times = (start + np.arange(len(x)) * (5**0.5 - 1) / 2) % 1
-                points = self._timed(np.column_stack([x, times]))
+            points = self.with_times(x, seed)
         else:
             points = self.interior(wanted, seed, name)
             index, normals = self.layout.locate_boundary(points[:, : domain.dimension].numpy())
@@ -92,6 +87,13 @@ class Sampler:
                 return points[self._initial(points)]
         x = torch.from_numpy(self.layout.sample(default, seed))
         return torch.nn.functional.pad(x, (0, 1))
+
+    def with_times(self, x: np.ndarray, seed: int) -> Tensor:
+        """Positions with times from the golden sequence, which is even over any run of them."""
+        if self.duration is None:
+            return torch.from_numpy(x)
+        times = (sobol(1, 1, seed).item() + np.arange(len(x)) * (5**0.5 - 1) / 2) % 1
+        return self._timed(np.column_stack([x, times]))
 
     @property
     def _spans(self) -> list[tuple[float, float]]:
@@ -137,7 +139,8 @@ class Sampler:
             raise ValueError(f"{name} is {grid}, which has no point in the domain; refine it")
         return torch.from_numpy(p)
 
-    def _given(self, wanted: Any, name: str) -> Tensor:
+    def given(self, wanted: Any, name: str) -> Tensor:
+        """The user's own points, once they are seen to lie in the domain."""
         spans, domain = self._spans, self.layout.domain
         points = as_float64(wanted, name)
         if points.ndim == 1 and len(spans) == 1:

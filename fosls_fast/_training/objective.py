@@ -172,7 +172,10 @@ class _Weighing:
     def follow(self, values: dict[str, float]) -> None:
         if values == self._values:
             return
-        for name in (name for term in self.terms for name in term.names):
+        names = dict.fromkeys(name for term in self.terms for name in term.names)
+        if unknown := [name for name in values if name not in names]:
+            raise ValueError(f"weights names {unknown[0]!r}, but the terms are {list(names)}")
+        for name in names:
             if not 0 <= values.get(name, math.nan) < math.inf:
                 raise ValueError(
                     f"the weight of {name!r} must be finite, and 0 or more; got {values.get(name)}"

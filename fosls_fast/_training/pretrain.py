@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._kernels import MLP, Jet
+from .._kernels import MLP
 from .._physics.ansatz import Form, Trial
 from .._physics.given import Ansatz
 from .._physics.inputs import is_box
@@ -18,32 +18,40 @@ from .._problems.conditions import Dirichlet, Neumann
 from .._problems.data import At, evaluate, number, whole
 from .._problems.problems import Heat
 from .._results.solution import NotConverged
-from .losses.posed import ProblemLoss, require_posed
-from .terms import Term
-from .train import train
+from .losses.model import Part
+from .losses.posed import Equation, ProblemLoss, require_kind
+from .terms import lasting
+from .train import History, train
 
-ALL_TRAINED = 2000  # the most parameters of a network that is trained in full
+
+class Pretrained(Ansatz):
+    """An ansatz of two networks, with the `History` of each under "G" and "D"."""
+
+    histories: dict[str, History]
 
 
-@torch.inference_mode(False)
+@lasting()
 def pretrain(
     problem: Heat,
     hidden: Sequence[int] = (16, 16),
     threshold: float = 1e-6,
     *,
     activation: str = "tanh",
-    points: int = 1024,
+    points: Any = 1024,
     iterations: int = 500,
     seed: int = 0,
-) -> Ansatz:
+) -> Pretrained:
     """Networks G and D, from raw float64 points [N, d + 1], for `HeatLoss(ansatz=...)`.
 
     G is trained on the initial and boundary conditions. D is trained to vanish at t = 0 and on
     Dirichlet sides, to be flat across the others, and to be positive elsewhere. Each stops when
     its mean square misfit, relative to its size, reaches `threshold`; u is then good to about
-    √threshold at best. Raises `NotConverged` if `iterations` do not get there.
+    √threshold at best. Raises `NotConverged` if `iterations` do not get there. The result's
+    `histories` holds the two loss curves.
     """
-    require_posed(problem, (Heat,), "pretrain")
+    require_kind(problem, (Heat,), "pretrain")
+    if problem.materials:
+        raise ValueError("problem has materials, whose kinks no ansatz holds; use HeatLoss alone")
     threshold = number(threshold, "threshold", positive=True)
     iterations = whole(iterations, "iterations", 1)
     if not isinstance(hidden, Sequence):
@@ -92,25 +100,29 @@ def pretrain(
         torch.default_generator.manual_seed(g.seed)
         nets = [MLP([g.inputs, *hidden, 1], activation).double() for _ in range(2)]
     # The conditions say nothing of G inside; start it tame, or the main network must undo it.
-    _fit(nets[0], _Conditions(problem, points, seed, g.units, fading), 1e-4, min(iterations, 100))
+    tame = _Conditions(problem, points, seed, g.units, fading)
+    train(nets[0], tame, min(iterations, 100), tol=1e-4, progress=False)
+    ansatz = Pretrained(*nets)
+    ansatz.histories = {}
     for name, net, loss in zip("GD", nets, (g, d), strict=True):
-        reached = _fit(net, loss, threshold, iterations)
-        if not reached <= threshold:
+        history = train(net, loss, iterations, tol=threshold, progress=False)
+        ansatz.histories[name] = history
+        if not (reached := history.losses[-1]) <= threshold:
             raise NotConverged(
                 f"{name} reached {reached:.1e} in {iterations} iterations, short of the threshold "
                 f"{threshold:.1e}; raise threshold, iterations or hidden. Where initial and "
                 "boundary data conflict no smooth G exists, and HeatLoss's own ansatz is better"
             )
         loss.absorb(net)
-    return Ansatz(*nets)
+    return ansatz
 
 
 class _Conditions(ProblemLoss):
     """The initial and boundary conditions alone, and the misfit to a `target` if there is one."""
 
-    kinds, outputs = (Heat,), 1
+    kinds = (Heat,)
     problem: Heat
-    weights = {}  # all 1, so that the loss is the misfit that `threshold` bounds
+    _defaults = {}  # all 1, so that the loss is the misfit that `threshold` bounds
 
     def __init__(
         self,
@@ -120,13 +132,12 @@ class _Conditions(ProblemLoss):
         units: Units | None = None,
         target: Callable[[At], Tensor] | None = None,
     ) -> None:
-        super().__init__(problem, seed, "auto", True)
-        self.units, self._target = units or self._units(), target
-        self.trial = Trial(form=Form(self.units))
+        super().__init__(problem, None, seed, "auto", True)
+        self.units, self._target = units or self._measure()[0], target
         lo, hi = (torch.from_numpy(bound) for bound in problem.domain.bounds)
         self._radius = nn.functional.pad(hi - lo, (0, 1), value=problem.duration) / 2
         self._centre = nn.functional.pad(lo, (0, 1)) + self._radius
-        self._begin(points, points)
+        self._begin(self._parted([self.units], [Trial(form=Form(self.units))], 1), points, points)
 
     @torch.no_grad()
     def absorb(self, net: nn.Sequential) -> None:
@@ -141,21 +152,7 @@ class _Conditions(ProblemLoss):
     def _feed(self, points: Tensor) -> Tensor:
         return (points - self._centre) / self._radius
 
-    def _interior(self, points: Tensor) -> list[Term]:
+    def _equation(self, part: Part) -> Equation | None:
         if (target := self._target) is None:
-            return []
-
-        def residual(at: At, jet: Jet, block: slice) -> Tensor:
-            return jet.value[:, 0] - target(at)
-
-        return [self._term(("shape",), points, residual, linear=True)]
-
-
-def _fit(net: nn.Module, loss: _Conditions, threshold: float, iterations: int) -> float:
-    """Of a large network, only the biases and the outer layers are trained: they are enough."""
-    large = sum(p.numel() for p in net.parameters()) > ALL_TRAINED
-    for weight in list(net.parameters())[2:-2:2]:
-        weight.requires_grad_(not large)
-    reached = train(net, loss, iterations, tol=threshold, progress=False).losses[-1]
-    net.requires_grad_()
-    return reached
+            return None
+        return Equation(("shape",), lambda at, jet: jet.value[:, 0] - target(at))

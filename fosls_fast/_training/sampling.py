@@ -6,16 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
-from .._problems.data import number, whole
+from .._problems.data import number, on_cpu, whole
 from .._problems.geometry import Domain, Layout
 from .._problems.points import Sampler, Side
 
 
+@on_cpu()
 def sample(domain: Domain, points: Any, *, duration: float | None = None, seed: int = 0) -> Tensor:
     """A count of Sobol points, or a `Grid`, as float64 [N, d]; a `duration` adds a time column."""
     return _sampler(domain, duration).interior(points, whole(seed, "seed", 0))
 
 
+@on_cpu()
 def sample_boundary(
     domain: Domain, points: Any, *, duration: float | None = None, seed: int = 0
 ) -> dict[str, Side]:

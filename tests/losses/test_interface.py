@@ -12,6 +12,7 @@ from fosls_fast._training import library_terms, objective
 
 PLATE = ff.Diffusion(SQUARE, 1, 1, boundary=ff.Dirichlet(0))
 ROD = cases.h4().problem
+STRIPES = [ff.Material(ff.Box([x, 0], [x + 0.02, 1]), 2) for x in np.arange(20) / 20 + 0.01]
 
 
 def plate(conductivity=1, source=0, boundary=PLATE.boundary, **more):
@@ -142,7 +143,9 @@ def test_a_solution_is_a_snapshot(net_for):
         (lambda: ff.FoslsLoss(plate(lambda x: x[:, 0] - 0.1)), "not positive"),
         (lambda: ff.FoslsLoss(plate(lambda x: 1 + 1e3 * (x[:, 0] > 0.5))), "materials to solve"),
         (lambda: ff.FoslsLoss(plate(source=1, boundary=ff.Neumann(0))), "sum to zero"),
-        (lambda: ff.FoslsLoss(cases.r9().problem), "use solve"),
+        (lambda: ff.FoslsLoss(cases.r9().problem, [[0.5, 0.2]]), r"piece of materials\[0\]"),
+        (lambda: ff.FoslsLoss(plate(materials=STRIPES)), "41 pieces.*use solve"),
+        (lambda: ff.FoslsLoss(plate(boundary=ff.Periodic(), materials=STRIPES[:1])), "across"),
         (lambda: ff.FoslsLoss(warming(initial=lambda x: x[:, 0] > 0.5)), "initial jumps"),
         (lambda: ff.FoslsLoss(PLATE, 9)(ff.MLP([2, 4, 1])), "needs 2 and 3"),
         (lambda: ff.FoslsLoss(PLATE, 9).load_state_dict({}), "state_dict"),

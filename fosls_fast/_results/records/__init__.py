@@ -7,7 +7,7 @@ reshaped, its record stays as it is and gains a `get` and a `join`.
 
 from ..codec import TEXT, Array, Either, Many, Maybe, Real, Record
 from ..field import Accuracy, Residuals
-from .networks import TRAINED
+from .networks import PIECEWISE, TRAINED
 from .patches import HISTORY, MOSAIC, PATCHWORK
 
 _ESTIMATE = Real(lambda x: not x < 0)
@@ -23,6 +23,6 @@ RESIDUALS = Record(
     Residuals,
     {"points": Array("N", "d"), "times": Array("m"), "values": Array("N", "m", finite=False)},
 )
-FIELD = Either(PATCHWORK, HISTORY, TRAINED)
+FIELD = Either(PATCHWORK, HISTORY, TRAINED, PIECEWISE)
 
 __all__ = ["ACCURACY", "FIELD", "MOSAIC", "RESIDUALS"]

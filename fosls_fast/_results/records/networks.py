@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from ..._kernels import Layers
-from ..._kernels.network import ACTIVATIONS
 from ..._physics.ansatz import Form, Trial
 from ..._physics.fronts import Front
 from ..._physics.given import Ansatz, GivenForm
@@ -22,6 +21,7 @@ from ..._physics.walls import Wall
 from ..._problems.conductivity import FieldAligned
 from ..codec import (
     FLAG,
+    LAYOUT,
     POSITIVE,
     REAL,
     TEXT,
@@ -36,7 +36,7 @@ from ..codec import (
     require,
     whole,
 )
-from ..trained import TrainedField
+from ..trained import PiecewiseField, TrainedField, sequential
 
 # A query takes memory in proportion to these, however few numbers the file spends on them.
 MAX_WIDTH = 4096  # of a layer, and of a series along an axis
@@ -51,30 +51,30 @@ def _check_series(series: Series, sizes: Sizes) -> None:
     require(all(map(float.__lt__, series.lo, series.hi)), "a series has an empty box")
 
 
-def _check_widths(weights: Sequence[Tensor]) -> None:
-    require(max(map(len, weights)) <= MAX_WIDTH, f"a layer is wider than {MAX_WIDTH}")
-
-
 def _part(name: str, net: nn.Module) -> Any:
-    try:
-        return getattr(Layers.of(net), name)
-    except (TypeError, ValueError):
-        raise Unsaveable(net) from None
+    if not (layers := Layers.of(net)):
+        raise Unsaveable(getattr(net, "net", net))
+    return getattr(layers, name)
 
 
 def _join_network(
     weights: Sequence[Tensor], biases: Sequence[Tensor | None], activations: Sequence[str]
 ) -> nn.Sequential:
     Layers(weights, biases, activations)  # refuses parts that do not fit together
-    _check_widths(weights)
-    modules: list[nn.Module] = []
-    for weight, bias, activation in zip(weights, biases, [*activations, None], strict=True):
-        linear = nn.Linear(1, 1, bias is not None, device="meta")  # draws no random numbers
-        linear.weight = nn.Parameter(weight, False)
-        if bias is not None:
-            linear.bias = nn.Parameter(bias, False)
-        modules += [linear, ACTIVATIONS[activation]()] if activation else [linear]
-    return nn.Sequential(*modules)
+    require(max(map(len, weights)) <= MAX_WIDTH, f"a layer is wider than {MAX_WIDTH}")
+    return sequential(weights, biases, activations)
+
+
+def _join_trained(weights: Any, biases: Any, activations: Any, **rest: Any) -> TrainedField:
+    return TrainedField(_join_network(weights, biases, activations), **rest)
+
+
+def _trained_part(name: str, field: TrainedField) -> Any:
+    return _part(name, field.network)
+
+
+def _check_piecewise(field: PiecewiseField, sizes: Sizes) -> None:
+    require(len(field.parts) == len(field.subdomains), "the parts do not match the materials")
 
 
 def _alike(names: str, kind: Kind = REAL) -> dict[str, Kind]:
@@ -178,5 +178,9 @@ TRAINED = Record(
         "conductivity": Maybe(Either(*_DATA, ALIGNED)),
         "shift": REAL,
     },
-    lambda field, sizes: _check_widths(field.weights),
+    get={name: partial(_trained_part, name) for name in _LAYERS},
+    join=_join_trained,
+)
+PIECEWISE = Record(
+    "piecewise", PiecewiseField, {"layout": LAYOUT, "parts": Many(TRAINED)}, _check_piecewise
 )

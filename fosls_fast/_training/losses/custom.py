@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -55,6 +55,7 @@ class ResidualLoss(Loss):
     It runs on the fused kernels and works with `train`, as the built-in losses do.
     """
 
+    @lasting()
     def __init__(
         self,
         residuals: Mapping[str, Residual],
@@ -65,12 +66,7 @@ class ResidualLoss(Loss):
         distributed: bool = True,
     ) -> None:
         super().__init__(seed, backend, distributed)
-        given = residuals.values() if isinstance(residuals, Mapping) else ()
-        if not given or not all(isinstance(residual, Residual) for residual in given):
-            raise TypeError(
-                f"residuals must be a dict from names to Residual(...), got {residuals!r:.80}"
-            )
-        self.residuals, self.outputs = dict(residuals), whole(outputs, "outputs", 1)
+        self.residuals, self.outputs = checked(residuals), whole(outputs, "outputs", 1)
         self._draw(0)
 
     def _terms(self, seed: int) -> list[Term | UserTerm]:
@@ -86,6 +82,33 @@ class ResidualLoss(Loss):
             raise ValueError(f"all points must have the same number of columns, got {widths}")
         self.inputs = terms[0].points.shape[1]
         return terms
+
+    def _terms_at(self, x: Any) -> list[tuple[UserTerm, None]]:
+        terms = terms_at(self.residuals, self.objective.terms, x)
+        if any(term.points.shape[1] != self.inputs for term, _ in terms):
+            raise ValueError(f"x must be points [N, {self.inputs}]")
+        return terms
+
+
+def checked(residuals: Any) -> dict[str, Residual]:
+    given = residuals.values() if isinstance(residuals, Mapping) else ()
+    if not given or not all(isinstance(residual, Residual) for residual in given):
+        raise TypeError(
+            f"residuals must be a dict from names to Residual(...), got {residuals!r:.80}"
+        )
+    return dict(residuals)
+
+
+def terms_at(
+    residuals: Mapping[str, Residual], drawn: Sequence[Term | UserTerm], x: Any
+) -> list[tuple[UserTerm, None]]:
+    """The residuals that have no data and no paired points, at other points."""
+    return [
+        (term(name, replace(residuals[name], points=x), 0, getattr(old, "model", None)), None)
+        for old in drawn
+        if (name := old.names[0]) in residuals and residuals[name].data is None
+        if isinstance(old, Term) or len(old.groups) == 1
+    ]
 
 
 def term(

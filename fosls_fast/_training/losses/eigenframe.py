@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._kernels import Jet
@@ -13,9 +13,11 @@ from ..._physics import classical
 from ..._problems.conductivity import Conductivity
 from ..._problems.data import At, datum, evaluate, number
 from ..._problems.problems import Diffusion
-from ..terms import Term
+from ..terms import lasting
+from .custom import Residual
 from .frames import continuous
-from .posed import ProblemLoss
+from .model import Part
+from .posed import Equation, ProblemLoss
 
 
 class EigenframeLoss(ProblemLoss):
@@ -31,16 +33,21 @@ class EigenframeLoss(ProblemLoss):
     The sign of q1 is made continuous. Where no choice of signs can do that, the functional is the
     same, but the network gives (u, σ_x, σ_y) for σ = τ q1 + φ q2, and `cartesian` is true.
 
+    With materials, the network gives the three for each connected piece, and the term "interface",
+    of weight ω_D, is the mean square of the jumps in u and in the normal flux.
+
     Args:
         points, boundary_points: a count, a `Grid`, or points [N, 2].
         zeta: ζ, a number or a function of x; let it decay towards a jump in Λ.
         boundary_weight: ω_D.
+        residuals: more terms by name, as `Residual`s of u in the user's units.
         backend: "auto", "fused" or "reference".
         distributed: whether to split the points over the ranks of `torch.distributed`.
     """
 
-    kinds, outputs = (Diffusion,), 3
+    kinds = (Diffusion,)
 
+    @lasting()
     def __init__(
         self,
         problem: Diffusion,
@@ -49,37 +56,43 @@ class EigenframeLoss(ProblemLoss):
         *,
         zeta: Any = 1.0,
         boundary_weight: float = 1.0,
+        residuals: Mapping[str, Residual] | None = None,
         seed: int = 0,
         backend: str = "auto",
         distributed: bool = True,
     ) -> None:
-        super().__init__(problem, seed, backend, distributed)
+        super().__init__(problem, residuals, seed, backend, distributed)
         if problem.dimension != 2:
             raise ValueError(
                 f"problem has dimension {problem.dimension}, but the eigenframe form is for the "
                 "plane; use FoslsLoss"
             )
         self.zeta = datum(zeta, "zeta", positive=True)
-        medium, x = problem.media[0], torch.from_numpy(problem.layout.sample(2048, 0))
-        law = continuous(medium.conductivity, problem.domain, x, self._scales.offset)
-        self.cartesian = law is None
-        self._medium = medium if law is None else replace(medium, conductivity=law)
-        self.units = self._units(self._scales.weakest)
-        self._as_written({"boundary": number(boundary_weight, "boundary_weight", positive=True)})
-        self._begin(points, boundary_points)
+        weight = number(boundary_weight, "boundary_weight", positive=True)
+        trials = self._as_written({"boundary": weight, "interface": weight})
+        parts = self._parted(self._measure(self._scales.weakest), trials, 3)
+        laws = [
+            continuous(part.medium.conductivity, self._subdomains, k, self._scales.offset)
+            for k, part in enumerate(parts)
+        ]
+        self.cartesian = any(law is None for law in laws)
+        if not self.cartesian:
+            parts = [
+                replace(part, medium=replace(part.medium, conductivity=law))  # type: ignore[arg-type]
+                for part, law in zip(parts, laws, strict=True)
+            ]
+        self._begin(parts, points, boundary_points)
 
-    def _interior(self, points: Tensor) -> list[Term]:
-        def residual(at: At, jet: Jet, block: slice) -> Tensor:
-            zeta = evaluate(self.zeta, "zeta", at)
-            return zeta[:, None] * classical.eigenframe(
-                self._medium, self.problem.domain, at, jet, self.cartesian
-            )
+    def _equation(self, part: Part) -> Equation:
+        def rows(at: At, jet: Jet) -> Tensor:
+            plain = classical.eigenframe(part.medium, self.problem.domain, at, jet, self.cartesian)
+            return evaluate(self.zeta, "zeta", at)[:, None] * plain
 
-        return [self._term(("balance", "tau", "phi"), points, residual, self._linear_inside)]
+        return Equation(("balance", "tau", "phi"), rows)
 
-    def _flux(self, at: At, jet: Jet) -> Tensor:
-        law = self._law()
+    def _flux(self, part: Part, at: At, jet: Jet) -> Tensor:
+        law = self._law(part)
         return jet.value[:, 1:] if law is None else classical.eigenframe_flux(law, at, jet.value)
 
-    def _law(self) -> Conductivity | None:
-        return None if self.cartesian else self._medium.conductivity
+    def _law(self, part: Part) -> Conductivity | None:
+        return None if self.cartesian else part.medium.conductivity

@@ -11,33 +11,38 @@ import torch
 from torch import Tensor
 
 from ..._physics.classical import log_entries
-from ..._physics.differences import brackets, strictly_in
+from ..._physics.differences import Map, brackets, strictly_within
 from ..._problems.conductivity import Conductivity, FieldAligned, eigenpairs, is_uniform
 from ..._problems.data import At
-from ..._problems.geometry import Domain
+from ..._problems.subdomains import Subdomains
 
+SAMPLES = 2048
 NEIGHBOURS = 8  # of a sample, among which its sign is passed on
 
 
-def continuous(law: Conductivity, domain: Domain, x: Tensor, u: float) -> Conductivity | None:
-    """The same conductivity with a q1 that jumps only where Λ does, judged from samples x.
+def continuous(law: Conductivity, subdomains: Subdomains, k: int, u: float) -> Conductivity | None:
+    """The same conductivity with a q1 that jumps only where Λ does, within subdomain k.
 
     An eigenvector has no sign of its own, so signs are chosen to agree between neighbours. That
     fails, and gives None, where the eigenvalues change places, or where the axes turn by half a
     turn on the way round a point at which Λ is isotropic.
     """
-    if is_uniform(law) or not _flips(law, domain, x, u):
+    if is_uniform(law):
+        return law
+    x = torch.from_numpy(subdomains.sample(k, SAMPLES, 0))
+    inside = partial(strictly_within, subdomains, k)
+    if not _flips(law, inside, x, u):
         return law
     direction = _Oriented.of(law, x, u)
     if isinstance(law, FieldAligned):
         law = replace(law, direction=direction)
     else:
         law = FieldAligned(direction, partial(_eigenvalue, law, 0), partial(_eigenvalue, law, 1))
-    return None if _flips(law, domain, x, u) else law
+    return None if _flips(law, inside, x, u) else law
 
 
-def _flips(law: Conductivity, domain: Domain, x: Tensor, u: float) -> bool:
-    a, b, turns = brackets(partial(_q1, law, u), partial(strictly_in, domain), x)
+def _flips(law: Conductivity, inside: Map, x: Tensor, u: float) -> bool:
+    a, b, turns = brackets(partial(_q1, law, u), inside, x)
     change = (log_entries(law, _at(b, u)) - log_entries(law, _at(a, u))).abs().amax(1)
     return bool(((turns > 0.1) & (change < 1e-3)).any())  # across 2⁻²⁶ of the domain
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -11,8 +12,10 @@ from ..._physics import classical
 from ..._physics.given import Ansatz, given_trial
 from ..._problems.data import At, as_float64
 from ..._problems.problems import Heat
-from ..terms import Term
-from .posed import ProblemLoss
+from ..terms import lasting
+from .custom import Residual
+from .model import Part
+from .posed import Equation, ProblemLoss
 
 CONTRAST = 1.001  # at a jump in Λ, a second-order residual means nothing
 MAX_ANISOTROPY = 1e6  # beyond it, the rows across the field are lost among those along it
@@ -23,6 +26,7 @@ class HeatLoss(ProblemLoss):
 
     By default u = G + D·net with the library's own G and D, and rows are scaled. The term "pde"
     is joined by "initial" and "boundary" only for the conditions that could not be built in.
+    With materials, the network gives u for each connected piece, and "interface" joins them.
 
     Args:
         points, boundary_points: a count, a `Grid`, or points whose last column is time.
@@ -30,13 +34,15 @@ class HeatLoss(ProblemLoss):
         ansatz: the user's own G and D, as an `Ansatz`.
         weights: (p1, p2, p3), positive and summing to 1, for the plain penalty form
             p1·pde + p2·initial + p3·boundary: u = net(x, t), and nothing is scaled.
+        residuals: more terms by name, as `Residual`s of u in the user's units.
         backend: "auto", "fused" or "reference".
         distributed: whether to split the points over the ranks of `torch.distributed`.
     """
 
-    kinds, outputs = (Heat,), 1
+    kinds = (Heat,)
     problem: Heat
 
+    @lasting()
     def __init__(
         self,
         problem: Heat,
@@ -45,37 +51,37 @@ class HeatLoss(ProblemLoss):
         *,
         ansatz: Ansatz | None = None,
         weights: Any = None,
+        residuals: Mapping[str, Residual] | None = None,
         seed: int = 0,
         backend: str = "auto",
         distributed: bool = True,
     ) -> None:
-        super().__init__(problem, seed, backend, distributed)
-        self._require_smooth(CONTRAST, "give the two parts as materials to solve, or use FoslsLoss")
+        super().__init__(problem, residuals, seed, backend, distributed)
+        self._require_smooth(CONTRAST, ", or use FoslsLoss")
         if (anisotropy := self._scales.anisotropy) > MAX_ANISOTROPY * 1.001:
             raise ValueError(
                 f"the conductivity has anisotropy {anisotropy:.0e}, and a second-order "
                 f"loss is of no use beyond {MAX_ANISOTROPY:.0e}; use FoslsLoss or solve"
             )
-        self.units = self._units()
+        units = self._measure()
         if weights is not None:
             if ansatz is not None:
                 raise ValueError("ansatz and weights choose different forms; give only one")
-            self._as_written(_penalties(weights))
+            trials = self._as_written(_penalties(weights))
         elif ansatz is not None:
-            self.trial = given_trial(self.problem, self.units, ansatz)
+            if problem.materials:
+                raise ValueError("problem has materials, whose kinks no ansatz holds; leave it out")
+            trials = [given_trial(self.problem, units[0], ansatz)]
         else:
-            self._build_in(fluxes=0)
-        self._begin(points, boundary_points)
+            trials = self._built_in(units, fluxes=0)
+        self._begin(self._parted(units, trials, 1), points, boundary_points)
 
-    def _interior(self, points: Tensor) -> list[Term]:
-        problem, units = self.problem, self.units
+    def _equation(self, part: Part) -> Equation:
+        def rows(at: At, jet: Jet) -> Tensor:
+            size = part.reach(at) ** 2 / part.units.flux_scale(at.x) if self.scaled else 1.0
+            return size * classical.heat(part.medium, self.problem.domain, at, jet)
 
-        def residual(at: At, jet: Jet, block: slice) -> Tensor:
-            size = self._reach(at) ** 2 / units.flux_scale(at.x) if self.scaled else 1.0
-            return size * classical.heat(problem, at, jet)
-
-        pairs = classical.space_pairs(problem.dimension)
-        return [self._term(("pde",), points, residual, self._linear_inside, pairs)]
+        return Equation(("pde",), rows, classical.space_pairs(self.problem.dimension))
 
 
 def _penalties(weights: Any) -> dict[str, float]:
@@ -85,4 +91,6 @@ def _penalties(weights: Any) -> dict[str, float]:
             "weights must be three positive numbers that sum to 1, for the equation, the initial "
             f"condition and the boundary, got {p.tolist()}"
         )
-    return dict(zip(("pde", "initial", "boundary"), p.tolist(), strict=True))
+    return dict(
+        zip(("pde", "initial", "boundary", "interface"), p[[0, 1, 2, 2]].tolist(), strict=True)
+    )

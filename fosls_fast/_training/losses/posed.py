@@ -4,163 +4,209 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..._front.solver import assess
-from ..._front.solver.corners import Corners
 from ..._kernels import Jet
-from ..._lsq.derivatives import Pairs, derive
-from ..._lsq.streams import compose
+from ..._lsq.derivatives import Pairs
 from ..._physics import residuals
 from ..._physics.ansatz import Trial, library_trial
 from ..._physics.classical import conductivity_jump, gradient_flux
-from ..._physics.inputs import is_box
+from ..._physics.inputs import Fans, is_box
 from ..._physics.scales import Scales
 from ..._physics.solvability import require_balance
 from ..._physics.units import Units, depth, located
 from ..._problems.conditions import Condition, Dirichlet, Radiation
 from ..._problems.conductivity import Conductivity, is_nonlinear
-from ..._problems.data import At, Nonlinear, evaluate
+from ..._problems.data import At, Nonlinear, evaluate, on_cpu
 from ..._problems.geometry import Box, Layout
-from ..._problems.points import Grid, Sampler, Side, is_count
+from ..._problems.geometry.rules import groups
+from ..._problems.points import Sampler, Side, is_count
 from ..._problems.problems import Diffusion, Heat, Problem
-from ..._results.field import Residuals
+from ..._problems.subdomains import Subdomains
+from ..._results.field import Field, Residuals
 from ..._results.solution import Solution
-from ..._results.trained import TrainedField
-from ..terms import Function, Subject, Term
+from ..._results.trained import PiecewiseField, TrainedField, snapshot
+from .. import solver
+from ..terms import Function, Subject, Term, UserTerm
+from . import custom
 from .base import Loss
+from .collocation import Collocation
+from .lumped import lumped_units
+from .model import Model, Part
 
-Residual = Callable[[At, Jet, slice], Tensor]
+Rows = Callable[..., Tensor]  # of (at, block of the points, a jet of the fields of each part)
 MAX_FANS = 16
+MAX_SUBDOMAINS = 32  # each takes outputs of its own
 CONDITIONS = 4.0  # the weight of a scaled condition's mean square against the interior's
+
+
+class Equation(NamedTuple):
+    """A part's interior rows, with a name for each or one for all."""
+
+    names: tuple[str, ...]
+    rows: Callable[[At, Jet], Tensor]
+    pairs: Pairs = ()
 
 
 class ProblemLoss(Loss):
     """A loss for a problem. `points` and `boundary_points` are those now in use.
 
-    A subclass sets `units` and `trial`, calls `_begin`, and states its interior residual and its
-    flux. `scaled` rows are errors in u relative to its spread; otherwise they are as written.
+    A subclass calls `_begin` with its parts, and states its interior residual and its flux.
+    `scaled` rows are errors in u relative to its spread; otherwise they are as written.
     """
 
     kinds: tuple[type[Problem], ...]  # the problems that it takes
-    units: Units
-    trial: Trial
     scaled = True
-    weights = {"boundary": CONDITIONS, "initial": CONDITIONS}
+    _defaults = dict.fromkeys(["boundary", "initial", "interface"], CONDITIONS)  # of weights
 
-    def __init__(self, problem: Problem, seed: int, backend: str, distributed: bool) -> None:
-        require_posed(problem, self.kinds, type(self).__name__)
+    def __init__(
+        self,
+        problem: Problem,
+        residuals: Mapping[str, custom.Residual] | None,
+        seed: int,
+        backend: str,
+        distributed: bool,
+    ) -> None:
+        require_kind(problem, self.kinds, type(self).__name__)
         super().__init__(seed, backend, distributed)
+        self.residuals = {} if residuals in (None, {}) else custom.checked(residuals)
         self.problem, self._side_names = _by_faces(problem)
         self._layout, self._scales = problem.layout, Scales.of(self.problem)
+        self._subdomains = Subdomains(self.problem.layout)
+        if len(self._subdomains) > MAX_SUBDOMAINS:
+            raise ValueError(
+                f"the materials make {len(self._subdomains)} pieces, and one network is given at "
+                f"most {MAX_SUBDOMAINS}; use solve"
+            )
+        _require_repeating(self.problem, self._subdomains)
 
+    def model(self, net: nn.Module) -> nn.Module:
+        """A module from the user's points [N, D] to u [N, 1], which shares the parameters of `net`.
+
+        It is differentiable in them and in the points.
+        """
+        net, rule = self._fitting(net), self._rule if self._undetermined else None
+        Subject.of(net, (self.inputs, self.outputs))  # refuses the wrong widths
+        return Model(net, self._feed, self._parts, self._subdomains, rule)
+
+    @on_cpu()
     def solution(self, net: nn.Module) -> Solution:
         """u and its flux in the user's units, from a copy of `net` as it is now."""
-        widths = self.inputs, self.outputs
-        problem, layers = self.problem, Subject.of(self._fitting(net), widths).layers
-        if layers is None:
-            raise TypeError(
-                "solution takes an MLP, or a Sequential of Linear layers and activations"
-            )
-        if not all(tensor.isfinite().all() for tensor in layers.tensors):
+        problem, net = self.problem, self._fitting(net)  # one rank may do this alone
+        Subject.of(net, (self.inputs, self.outputs))
+        net = snapshot(net)
+        if not all(tensor.isfinite().all() for tensor in net.parameters()):
             raise ValueError(
                 "net has parameters that are not finite, so its training diverged; start again "
                 "with a lower learning rate"
             )
-        field = TrainedField.of(layers, self.trial, problem.domain, self._law())
+        fields = [
+            TrainedField.of(net, part.columns, part.trial, problem.domain, self._law(part))
+            for part in self._parts
+        ]
+        field = self._joined(fields)
         if self._undetermined:
-            x, w = map(torch.from_numpy, problem.layout.quadrature(*problem.domain.bounds, 0, 32))
-            field = replace(field, shift=-(field(x, None)[:, 0] @ w / w.sum()).item())
-        evidence = partial(assess, problem, field), partial(self._undrawn._residuals, field)
-        jumps = tuple(sorted({self._side_names[side] for side in self._corners.jumps}))
+            x, w = self._rule
+            shift = -(field.u(x, None)[:, 0] @ w / w.sum()).item()
+            field = self._joined([replace(each, shift=shift) for each in fields])
+        evidence = partial(solver.assess, problem, field), partial(self._undrawn._misfits, net)
+        jumps = tuple(sorted({self._side_names[side] for side in self._jumps[1]}))
         return Solution(field, self._layout, problem.duration, *evidence, unbounded=jumps)
 
-    def _residuals(self, field: TrainedField) -> list[Residuals]:
+    def _joined(self, fields: list[TrainedField]) -> Field:
+        return PiecewiseField(self._layout, tuple(fields)) if len(fields) > 1 else fields[0]
+
+    @on_cpu()
+    def _misfits(self, net: nn.Module) -> list[Residuals]:
         """For pictures: the length of the interior rows at fresh points, and at several times."""
         problem = self.problem
         n, m = (256, 64) if problem.dimension == 1 else (2048, 12)  # points and times
         x = torch.from_numpy(problem.layout.sample(n, self.seed + 2**32))
         points, times = x, x.new_zeros(1)
         if problem.duration is not None:
-            times = self.units.clock((torch.arange(m, dtype=x.dtype) + 0.5) / m)
+            times = self._units.clock((torch.arange(m, dtype=x.dtype) + 0.5) / m)
             points = torch.cat([x.repeat_interleave(m, 0), times.repeat(len(x))[:, None]], 1)
-        squares = points.new_zeros(len(points))
-        for term in self._interior(points):
-            jet = compose(field.layers, derive(self._feed, points, term.pairs), term.pairs)
-            squares += term.residual(slice(None))(jet).detach().square().sum(1)
-        return [Residuals(x, times, squares.sqrt().reshape(len(x), -1))]
+        rows = torch.cat([*self._rows(net, self._terms_at(points)).values()], 1)
+        return [Residuals(x, times, rows.norm(dim=1).to(x).reshape(len(x), -1))]
 
-    def _law(self) -> Conductivity | None:
-        """The conductivity, if the flux cannot be had from the network alone."""
-        return self.problem.media[0].conductivity
+    # What a subclass states.
 
-    def _interior(self, points: Tensor) -> list[Term]:
+    def _equation(self, part: Part) -> Equation | None:
         raise NotImplementedError
 
-    def _flux(self, at: At, jet: Jet) -> Tensor:
+    def _flux(self, part: Part, at: At, jet: Jet) -> Tensor:
         """σ, from the fields' jet."""
-        return gradient_flux(self.problem.media[0].conductivity, at, jet)
+        return gradient_flux(part.medium.conductivity, at, jet)
 
-    @property
-    def _undetermined(self) -> bool:
-        """Whether any constant can be added to u; the solution is then the one with zero mean."""
-        source = self.problem.media[0].source
-        steady = isinstance(self.problem, Diffusion)
-        return steady and self.units.floating and not isinstance(source, Nonlinear)
+    def _law(self, part: Part) -> Conductivity | None:
+        """The conductivity, if the flux cannot be had from the network alone."""
+        return part.medium.conductivity
 
-    @cached_property
-    def _corners(self) -> Corners:
-        return Corners(self.problem, partial(_uniform, self.units.offset))
+    # What a subclass builds its parts with.
 
-    def _units(self, flux_scale: float | None = None, local: bool = True) -> Units:
-        """The units for a flux scale; by default, the geometric mean of Λ's extremes."""
-        scales = self._scales
-        mean = math.sqrt(scales.weakest * scales.strongest)
-        return Units.of(self.problem, scales, flux_scale or mean, local)
+    def _measure(self, flux_scale: float | None = None, local: bool = True) -> list[Units]:
+        """The units of each subdomain, for a flux scale S that lies between Λ's extremes: by
+        default at their geometric mean. Unless `local`, S is the same everywhere."""
+        weakest, strongest = self._scales.weakest, self._scales.strongest
+        scale = flux_scale or math.sqrt(weakest * strongest)
+        if not self.problem.materials:
+            return [Units.of(self.problem, self._scales, scale, local)]
+        exponent = math.log(scale / weakest) / (math.log(strongest / weakest) or 1.0)
+        units = lumped_units(self.problem, self._subdomains, self._scales, min(max(exponent, 0), 1))
+        return units if local else [replace(each, conductivity=scale) for each in units]
 
-    def _require_smooth(self, contrast: float, remedy: str) -> None:
-        """Refuse a conductivity that jumps by more than this factor."""
-        jump = conductivity_jump(self.problem, self._scales.offset, math.log(contrast))
+    def _require_smooth(self, contrast: float, remedy: str = "") -> None:
+        """Refuse a conductivity that jumps by more than this factor inside a material."""
+        jump = conductivity_jump(
+            self.problem, self._subdomains, self._scales.offset, math.log(contrast)
+        )
         if jump is not None:
             raise ValueError(
                 f"the conductivity jumps near x = {jump.tolist()}, by more than the factor of "
-                f"{contrast:g} that {type(self).__name__}'s one smooth network can hold; {remedy}"
+                f"{contrast:g} that a smooth output of {type(self).__name__} can hold; give the "
+                f"two parts as materials to solve, or to this loss{remedy}"
             )
 
-    def _as_written(self, weights: dict[str, float]) -> None:
+    def _as_written(self, weights: dict[str, float]) -> list[Trial]:
         """Feed the network raw coordinates, and scale nothing but by these weights of terms."""
         if self.problem.periodic:
             raise ValueError(
                 "problem has Periodic sides, for which a loss as written has no term; use "
                 "FoslsLoss, HeatLoss without weights, or solve"
             )
-        self.trial, self.scaled, self.weights = Trial(), False, weights
+        self.scaled, self._defaults = False, weights
+        return [Trial()] * len(self._subdomains)
 
-    def _build_in(self, fluxes: int) -> None:
-        """Use the library's own trial function."""
-        problem, fans = self.problem, set()
-        if problem.dimension == 2 and not problem.periodic:
-            fans = {tuple(c.site.point.tolist()) for c in self._corners.all if (0, 1) in c.terms}
+    def _built_in(self, units: list[Units], fluxes: int) -> list[Trial]:
+        """The library's own trial functions."""
+        problem = self.problem
+        fans = self._jumps[0] if problem.dimension == 2 and not problem.periodic else ()
         if len(fans) > MAX_FANS:
             raise ValueError(
                 f"the Dirichlet data jump at {len(fans)} points, and one network is given at most "
                 f"{MAX_FANS}; use solve"
             )
-        self.trial = library_trial(problem, self.units, fluxes, tuple(sorted(fans)))
+        trial = library_trial(problem, _quickest(units), fluxes, fans)
+        return [replace(trial, form=replace(trial.form, units=each)) for each in units]  # type: ignore[type-var]
 
-    def _reach(self, at: At) -> Tensor:
-        """The length that turns a residual into an error in u; it vanishes at a fan."""
-        reach, inputs = self.units.reach(at.t), self.trial.inputs
-        return reach if inputs is None else reach / (1 + reach * inputs.nearness(at.x))
+    def _parted(self, units: list[Units], trials: list[Trial], fields: int) -> list[Part]:
+        """A part for each subdomain, with this many outputs."""
+        media = [self.problem.media[region] for region in self._subdomains.regions]
+        return [
+            Part(medium, units[k], trials[k], slice(k * fields, (k + 1) * fields))
+            for k, medium in enumerate(media)
+        ]
 
-    def _begin(self, points: Any, boundary_points: Any) -> None:
-        problem = self.problem
+    def _begin(self, parts: list[Part], points: Any, boundary_points: Any) -> None:
+        problem, self._parts = self.problem, parts
+        self._units, self._trial = _quickest([part.units for part in parts]), parts[0].trial
         if self._undetermined:
             if problem.nonlinear:
                 raise ValueError(
@@ -168,110 +214,204 @@ class ProblemLoss(Loss):
                     "Dirichlet or Robin"
                 )
             require_balance(problem)
-        self._undrawn = copy.copy(self)  # for solutions to keep, without the rows' gigabytes
-        clock = self.units.clock if self.scaled and problem.duration is not None else None
+        clock = self._units.clock if self.scaled and problem.duration is not None else None
         self._sampler = Sampler(problem.layout, problem.duration, clock)
-        self._wanted = points, boundary_points
         self.inputs = self._feed(self._sampler.interior(1, 0)).shape[1]
+        self.outputs = parts[-1].columns.stop
+        self._undrawn = copy.copy(self)  # for solutions to keep, without the rows' gigabytes
+        self._undrawn.residuals, self._undrawn._weights = {}, {}
+        initial = isinstance(problem, Heat) and "initial" not in self._trial.meets
+        self._collocation = Collocation(
+            problem, self._subdomains, self._sampler, points, boundary_points, initial
+        )
         self._draw(0)
 
-    def _feed(self, points: Tensor) -> Tensor:
-        return self.trial.feed(points)
+    @property
+    def _undetermined(self) -> bool:
+        """Whether any constant can be added to u; the solution is then the one with zero mean."""
+        tied = self.residuals or any(isinstance(p.medium.source, Nonlinear) for p in self._parts)
+        return isinstance(self.problem, Diffusion) and self._units.floating and not tied
 
-    def _terms(self, seed: int) -> list[Term]:
-        problem, (wanted, edge) = self.problem, self._wanted
-        self.points = self._sampler.interior(wanted, seed)
-        if is_count(wanted) and self.trial.inputs is not None:
-            self.trial.inputs.crowd(self.points)
-        n, columns = self.points.shape
-        usual = max(2 * len(problem.boundary), round(2 * columns * n ** (1 - 1 / columns)))
-        if edge is None:
-            edge = wanted if isinstance(wanted, Grid) and is_box(problem) else usual
-        sides = self._sampler.boundary(edge, seed)
-        penalised = [name for name in problem.boundary if name not in self.trial.meets]
-        if missing := [name for name in penalised if name not in sides]:
+    @cached_property
+    def _rule(self) -> tuple[Tensor, Tensor]:
+        x, w = (
+            torch.from_numpy(np.concatenate(a)) for a in zip(*self._subdomains.rules, strict=True)
+        )
+        return x, w
+
+    @cached_property
+    def _jumps(self) -> tuple[Fans, set[str]]:
+        return solver.dirichlet_jumps(self.problem, self._scales.offset)
+
+    # The terms.
+
+    def _feed(self, points: Tensor) -> Tensor:
+        return self._trial.feed(points)
+
+    def _terms(self, seed: int) -> list[Term | UserTerm]:
+        problem, parts, drawn = self.problem, self._parts, self._collocation.draw(seed)
+        if is_count(self._collocation.points) and self._trial.inputs is not None:
+            self._trial.inputs.crowd(drawn.interior[0])
+        self.points = torch.cat(drawn.interior) if len(parts) > 1 else drawn.interior[0]
+        self.boundary_points = torch.cat(
+            [self.points[:0], *(s.points for s in drawn.sides.values())]
+        )
+        penalised = [name for name in problem.boundary if name not in self._trial.meets]
+        if missing := [name for name in penalised if all(name != key[1] for key in drawn.sides)]:
             raise ValueError(
                 f"boundary_points has no point on {missing}, whose conditions would be ignored"
             )
-        used = [sides[name].points for name in penalised]
-        total = sum(map(len, used))
-        terms = self._interior(self.points)
-        for name, points in zip(penalised, used, strict=True):
+        if drawn.initial:
+            self.initial_points = torch.cat(drawn.initial)
+        interior = [self._interior(*pair) for pair in zip(parts, drawn.interior, strict=True)]
+        kinds = [
+            [term for term in interior if term is not None],
+            [
+                self._side(parts[k], problem.boundary[name], side)
+                for (k, name), side in drawn.sides.items()
+                if name in penalised
+            ],
+            [self._interface(parts[a], parts[b], at) for (a, b), at in drawn.interfaces.items()],
+            [self._initial(*pair) for pair in zip(parts, drawn.initial, strict=False)],
+        ]
+        terms: list[Term | UserTerm] = []
+        for kind in kinds:
             # Scaled, a short side counts as much as a long one: it may be all that holds u.
-            share = 1 / len(used) if self.scaled else len(points) / total
-            terms.append(replace(self._side(problem.boundary[name], sides[name]), share=share))
-        self.boundary_points = torch.cat([self.points[:0], *(s.points for s in sides.values())])
-        if isinstance(problem, Heat) and "initial" not in self.trial.meets:
-            self.initial_points = self._sampler.initial(edge, usual, seed)
-            terms.append(self._initial(problem, self.initial_points))
+            sizes = [1 if self.scaled else len(term.points) for term in kind]
+            terms += [replace(t, share=n / sum(sizes)) for t, n in zip(kind, sizes, strict=True)]
+        return [*terms, *self._own_terms(seed, {name for term in terms for name in term.names})]
+
+    def _own_terms(self, seed: int, taken: set[str]) -> list[UserTerm]:
+        """The user's residuals, which see u."""
+        if clash := taken & set(self.residuals):
+            raise ValueError(
+                f"residuals has the name {min(clash)!r}, which is one of the loss's own"
+            )
+        before = {t.names[0]: t for t in self.objective.terms} if "objective" in vars(self) else {}
+        terms = [
+            custom.term(name, residual, seed, self.model, before.get(name))
+            for name, residual in self.residuals.items()
+        ]
+        for term in terms:
+            for group in term.groups:
+                self._sampler.given(group, f"the points of residual {term.names[0]!r}")
         return terms
+
+    def _terms_at(self, x: Any) -> Sequence[tuple[Term | UserTerm, Any]]:
+        points, terms = self._sampler.given(x, "x"), []
+        for k, index in groups(
+            self._subdomains.locate(points[:, : self.problem.dimension].numpy())
+        ):
+            terms.append((self._interior(self._parts[k], points[index], even=True), index))
+        own = (
+            custom.terms_at(self.residuals, self.objective.terms, points) if self.residuals else ()
+        )
+        return [*[(term, index) for term, index in terms if term is not None], *own]
 
     def _term(
         self,
         names: tuple[str, ...],
         points: Tensor,
-        residual: Residual,
+        parts: Sequence[Part],
+        rows: Rows,
         linear: bool,
         pairs: Pairs = (),
+        even: bool = False,
     ) -> Term:
-        """The term for a residual of the fields, [N] or [N, R]."""
-        problem, trial, offset = self.problem, self.trial, self.units.offset
-        factor = points.new_full((1,), 1 / self.units.spread if self.scaled else 1.0)
-        if self.scaled and problem.duration is not None:
-            factor = factor * self.units.importance(points[:, -1]).sqrt()
+        """The term for rows [N] or [N, R]. Unless `even`, early times get their due weight."""
+        problem, units = self.problem, self._units
+        factor = points.new_full((1,), 1 / units.spread if self.scaled else 1.0)
+        if self.scaled and problem.duration is not None and not even:
+            factor = factor * units.importance(points[:, -1]).sqrt()
         factor = factor.expand(len(points))[:, None]
 
-        def of_network(block: slice) -> Function:
-            at, lift = located(problem, points[block], offset), trial.lift(points[block], pairs)
-            return lambda jet: residual(at, lift(jet), block).reshape(len(at.x), -1) * factor[block]
+        def of_network(block: Any) -> Function:
+            at = located(problem, points[block], units.offset)
+            lifts = [part.lift(points[block], pairs) for part in parts]
 
-        weight = self.weights.get(names[0], 1.0)
-        return Term(names, points, of_network, pairs, linear, weight)
+            def function(jet: Jet) -> Tensor:
+                result = rows(at, block, *(lift(jet) for lift in lifts))
+                return result.reshape(len(at.x), -1) * factor[block]
 
-    @property
-    def _linear_inside(self) -> bool:
-        medium = self.problem.media[0]
-        return not (is_nonlinear(medium.conductivity) or isinstance(medium.source, Nonlinear))
+            return function
 
-    def _side(self, condition: Condition, side: Side) -> Term:
+        return Term(names, points, of_network, pairs, linear, self._defaults.get(names[0], 1.0))
+
+    def _interior(self, part: Part, points: Tensor, even: bool = False) -> Term | None:
+        if (equation := self._equation(part)) is None:
+            return None
+        (names, rows, pairs), medium = equation, part.medium
+        linear = not (is_nonlinear(medium.conductivity) or isinstance(medium.source, Nonlinear))
+        return self._term(names, points, [part], lambda at, _, j: rows(at, j), linear, pairs, even)
+
+    def _has_linear_flux(self, part: Part) -> bool:
+        law = self._law(part)
+        return law is None or not is_nonlinear(law)
+
+    def _side(self, part: Part, condition: Condition, side: Side) -> Term:
         dirichlet = isinstance(condition, Dirichlet)
 
-        def residual(at: At, jet: Jet, block: slice) -> Tensor:
+        def rows(at: At, block: Any, jet: Jet) -> Tensor:
             u, normals = jet.value[:, 0], side.normals[block]
-            inflow = u if dirichlet else (self._flux(at, jet) * normals).sum(1)
+            inflow = u if dirichlet else (self._flux(part, at, jet) * normals).sum(1)
             if not self.scaled:
                 return residuals.misfit(condition, at, u, inflow)[0]
             # Through the face of a thin body, a little flux changes u a lot.
-            reach = self._reach(at)
+            reach = part.reach(at)
             length = reach**2 / torch.minimum(reach, depth(self.problem, normals) / 2)
-            return residuals.boundary(condition, at, u, inflow, length, self.units.flux_scale(at.x))
+            return residuals.boundary(condition, at, u, inflow, length, part.units.flux_scale(at.x))
 
-        law = self._law()
-        through_law = not dirichlet and law is not None and is_nonlinear(law)
-        linear = not (isinstance(condition, Radiation) or through_law)
-        return self._term(("boundary",), side.points, residual, linear)
+        linear = dirichlet or (self._has_linear_flux(part) and not isinstance(condition, Radiation))
+        return self._term(("boundary",), side.points, [part], rows, linear)
 
-    def _initial(self, problem: Heat, points: Tensor) -> Term:
-        def residual(at: At, jet: Jet, block: slice) -> Tensor:
-            return jet.value[:, 0] - evaluate(problem.initial, "initial", At(at.x))
+    def _interface(self, a: Part, b: Part, face: Side) -> Term:
+        """The jumps in u and in the normal flux. The side that carries heat off more easily
+        decides how much a jump in the flux changes u."""
 
-        return self._term(("initial",), points, residual, linear=True)
+        def rows(at: At, block: Any, left: Jet, right: Jet) -> Tensor:
+            flux = ((self._flux(a, at, left) - self._flux(b, at, right)) * face.normals[block]).sum(
+                1
+            )
+            if self.scaled:
+                flux = flux * torch.minimum(*(p.reach(at) / p.units.conductivity for p in (a, b)))
+            return torch.stack([left.value[:, 0] - right.value[:, 0], flux], 1)
+
+        linear = self._has_linear_flux(a) and self._has_linear_flux(b)
+        return self._term(("interface",), face.points, [a, b], rows, linear)
+
+    def _initial(self, part: Part, points: Tensor) -> Term:
+        assert isinstance(self.problem, Heat)
+        initial = self.problem.initial
+
+        def rows(at: At, block: Any, jet: Jet) -> Tensor:
+            return jet.value[:, 0] - evaluate(initial, "initial", At(at.x))
+
+        return self._term(("initial",), points, [part], rows, linear=True)
 
 
-def require_posed(problem: Any, kinds: tuple[type[Problem], ...], name: str) -> None:
-    """Refuse what the one network of the loss or function `name` cannot solve."""
+def require_kind(problem: Any, kinds: tuple[type[Problem], ...], name: str) -> None:
     if not isinstance(problem, kinds):
         wanted = " or ".join(kind.__name__ for kind in kinds)
         raise TypeError(f"problem must be a {wanted} for {name}, got {problem!r:.80}")
-    if problem.materials:
-        raise ValueError(
-            f"problem has materials, between which u kinks and the flux jumps; the one smooth "
-            f"network of {name} cannot hold that, so use solve, which gives each its own"
-        )
 
 
-def _uniform(u: float, x: Tensor) -> Tensor:
-    return x.new_full((len(x),), u)
+def _require_repeating(problem: Problem, subdomains: Subdomains) -> None:
+    """Periodic inputs join each output to itself, so a subdomain must meet itself at the seam."""
+    for axis in problem.periodic if len(subdomains) > 1 else ():
+        for (k, side), face in subdomains.faces.items():
+            if side in (f"{'xyz'[axis]}min", f"{'xyz'[axis]}max"):
+                across = face.x.copy()
+                across[:, axis] = problem.domain.bounds[str(side).endswith("min")][axis]
+                if (subdomains.locate(across) != k).any():
+                    raise ValueError(
+                        f"different pieces of material meet across the Periodic side {side!r}, "
+                        "which one network cannot join; use solve"
+                    )
+
+
+def _quickest(units: Sequence[Units]) -> Units:
+    """The units that the inputs and the times go by."""
+    return min(units, key=lambda each: each.pace)
 
 
 def _by_faces(problem: Problem) -> tuple[Problem, dict[str, str]]:
@@ -283,7 +423,7 @@ def _by_faces(problem: Problem) -> tuple[Problem, dict[str, str]]:
     if is_box(problem) and (box := Box(*domain.bounds)).sides != domain.sides:
         names = dict(zip(box.sides, domain.tree[0].shape.names, strict=True))
         renamed = copy.copy(problem)
-        renamed.domain, renamed.layout = box, Layout(box)
+        renamed.domain, renamed.layout = box, Layout(box, problem.layout.regions)
         renamed.boundary = {face: problem.boundary[name] for face, name in names.items()}
         return renamed, names
     return problem, {side: side for side in domain.sides}
