@@ -51,9 +51,11 @@ for name, (problem, zeta) in ways.items():
 figure, (first, *axes) = plt.subplots(1, 4, figsize=(16, 3.8), layout="constrained")
 figure.colorbar(first.tricontourf(*x.T, u, 20))
 first.set(title="u", xlabel="x", ylabel="y", aspect="equal")
-scale = LogNorm(1e-7, max(error.max() for error in errors.values()), clip=True)
+scale = LogNorm(1e-7, max(error.max().item() for error in errors.values()), clip=True)
 for ax, (name, error) in zip(axes, errors.items(), strict=True):
-    mesh = ax.pcolormesh(*(v.view(100, 100) for v in (*x.T, error)), norm=scale, cmap="magma")
+    mesh = ax.pcolormesh(
+        *(v.view(100, 100).numpy() for v in (*x.T, error)), norm=scale, cmap="magma"
+    )
     ax.set(title=f"relative error with {name}", xlabel="x", aspect="equal")
 figure.colorbar(mesh, ax=axes)
 Path("out").mkdir(exist_ok=True)

@@ -24,7 +24,10 @@ EXAMPLES = {
     "aquifer": {r"Seepage: (\S+)": (18.97, 0.03), r"weir: (\S+) m": (3.4934, 0.002)},
     "classic_heat": {r"series: (\S+)": (0, 2e-2), r"t = 1: (\S+)": (0.9984, 0.01)},
     "demo": {r"S2.*\n  error (\S+),": (0, 1e-10), r"H1.*\n  error (\S+),": (0, 1e-6)},
-    "eigenframe_jump": {r"decaying ζ: error (\S+),": (0, 3e-2)},
+    "eigenframe_jump": {
+        r"decaying ζ: error (\S+),": (0, 1e-3),
+        r"materials: error (\S+),": (0, 1e-5),
+    },
     "fit_quench": {r"k = (\S+)": (28, 0.5), r"h = (\S+)": (1500, 30)},
     "heat_sink": {r"reaches (\S+)": (75.932, 0.01), r"takes (\S+)": (600, 0.5)},
     "magnetic_island": {r"e\+02.* by (\S+)": (0.14371, 2e-4), r"e\+04.* by (\S+)": (5e-4, 2e-4)},

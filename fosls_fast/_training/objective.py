@@ -45,7 +45,7 @@ class Objective:
         for term in terms:
             share = ranks.share(len(term.points))
             if isinstance(term, UserTerm):
-                self._evaluators.append(User(term, share, backend))
+                self._evaluators.append(User(term, share, term.backend or backend))
                 continue
             library = (Linear if term.linear else Nonlinear)(term, share, inputs, outputs, backend)
             if few and isinstance(library, Linear):

@@ -56,6 +56,7 @@ class UserTerm:
     weight: float = 1.0
     share: float = 1.0
     model: Callable[[Any], Callable[[Tensor], Tensor]] | None = None
+    backend: str | None = None  # in place of the objective's
 
     @property
     def points(self) -> Tensor:

@@ -103,12 +103,13 @@ def terms_at(
     residuals: Mapping[str, Residual], drawn: Sequence[Term | UserTerm], x: Any
 ) -> list[tuple[UserTerm, None]]:
     """The residuals that have no data and no paired points, at other points."""
-    return [
-        (term(name, replace(residuals[name], points=x), 0, getattr(old, "model", None)), None)
-        for old in drawn
-        if (name := old.names[0]) in residuals and residuals[name].data is None
-        if isinstance(old, Term) or len(old.groups) == 1
-    ]
+    terms = []
+    for old in drawn:
+        residual = residuals.get(old.names[0])
+        if residual and residual.data is None and (isinstance(old, Term) or len(old.groups) == 1):
+            new = term(old.names[0], replace(residual, points=x), 0)
+            terms.append(new if isinstance(old, Term) else replace(old, groups=new.groups))
+    return [(new, None) for new in terms]
 
 
 def term(

@@ -295,7 +295,9 @@ class ProblemLoss(Loss):
         for term in terms:
             for group in term.groups:
                 self._sampler.given(group, f"the points of residual {term.names[0]!r}")
-        return terms
+        # Series and the choice of a subdomain run in NumPy, which the kernels cannot follow.
+        plain = self.problem.duration is None and len(self._parts) == 1 and not self._units.trend
+        return terms if plain else [replace(term, backend="reference") for term in terms]
 
     def _terms_at(self, x: Any) -> Sequence[tuple[Term | UserTerm, Any]]:
         points, terms = self._sampler.given(x, "x"), []
