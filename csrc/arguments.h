@@ -168,7 +168,8 @@ class Arguments {
 
   // What a program reads and writes. The first input gives the number of points.
   Operands<T> operands(const Program& program, const py::sequence& uniforms,
-                       const py::sequence& inputs, const py::sequence& outputs, py::handle sums) {
+                       const py::sequence& inputs, const py::sequence& outputs, py::handle sums,
+                       py::handle image) {
     require(uniforms.size() >= program.uniforms.size() && inputs.size() > 0 &&
                 inputs.size() >= program.inputs.size() && outputs.size() == program.outputs.size(),
             "the tensors", "fill every slot of the program");
@@ -192,6 +193,10 @@ class Arguments {
     Index size = 0;
     if (program.sums) all.sums = flat(sums, "sums", size);
     require(size >= program.sums, "sums", "hold all that the program adds to");
+    if (image.is_none()) return all;
+    all.image = flat(image, "image", size);
+    require(size * Index{sizeof(T)} == program.image_size() && std::uintptr_t(all.image) % 16 == 0,
+            "image", "be an aligned copy of the program's");
     return all;
   }
 

@@ -165,10 +165,11 @@ void gram(const Target& target, py::handle matrix, py::handle out) {
 }
 
 void run(const Target& target, const Program& program, const py::sequence& uniforms,
-         const py::sequence& inputs, const py::sequence& outputs, py::handle sums) {
+         const py::sequence& inputs, const py::sequence& outputs, py::handle sums,
+         py::handle image) {
   require(inputs.size() > 0, "inputs", "hold the points");
   call(target, py::object(inputs[0]), [&](auto in, auto& kernels, auto launch) {
-    launch(kernels.run, program, in.operands(program, uniforms, inputs, outputs, sums));
+    launch(kernels.run, program, in.operands(program, uniforms, inputs, outputs, sums, image));
   });
 }
 
@@ -189,6 +190,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("squares", &squares);
   module.def("jacobian", &jacobian);
   module.def("gram", &gram);
-  py::class_<Program>(module, "Program", py::module_local()).def(py::init(&make_program));
+  py::class_<Program>(module, "Program", py::module_local())
+      .def(py::init(&make_program))
+      .def("image", [](const Program& program) { return py::bytes(program.image()); });
   module.def("run", &run);
 }

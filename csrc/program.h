@@ -8,6 +8,8 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
+#include <string>
 #include <vector>
 
 #include "activations.h"
@@ -30,12 +32,13 @@ enum class Action : int {
   store_outer,  // outputs[slot] at offset [width, depth] ← Σ_pairs p qᵀ; with `flag`, it adds
 };
 
-struct Step {
+struct alignas(16) Step {
   Action action;
   int width, depth, row, slot, plane, offset;
   int first, count;  // its instructions or pairs
   int flag;
   int waits;  // whether the next step may depend on this or an earlier one
+  int at;     // on a GPU: where its packed weights or partial sums lie
 };
 
 struct Pair {
@@ -74,6 +77,39 @@ struct Program {
   Index rows = 0, temporaries = 0, sums = 0;
   std::vector<Index> uniforms;
   std::vector<Extents> inputs, outputs;
+
+  // For a GPU, whose blocks of 32 × 32 numbers are padded: the steps that have an `at`, and the
+  // room that they take.
+  std::vector<Step> regions;
+  Index packed = 0, partial = 0;
+
+  // A GPU reads the steps, regions, instructions and pairs from one array of bytes, its image.
+  Index regions_at() const { return steps.size() * sizeof(Step); }
+  Index instructions_at() const { return regions_at() + regions.size() * sizeof(Step); }
+  Index pairs_at() const { return instructions_at() + instructions.size() * sizeof(Instruction); }
+  Index image_size() const { return (pairs_at() + pairs.size() * sizeof(Pair) + 127) / 128 * 128; }
+
+  std::string image() const {
+    std::string bytes(image_size(), 0);
+    const auto put = [&](Index at, const auto& items) {
+      if (!items.empty()) std::memcpy(&bytes[at], items.data(), items.size() * sizeof items[0]);
+    };
+    put(0, steps), put(regions_at(), regions), put(instructions_at(), instructions),
+        put(pairs_at(), pairs);
+    return bytes;
+  }
+
+  void append(Step step) {
+    const auto padded = [](Index n, int block) { return (n + block - 1) / block * block; };
+    const bool packs = step.action == Action::multiply;
+    step.at = int(packs ? packed : partial);
+    if (packs) packed += padded(step.width, 32) * padded(step.depth, 16);
+    if (step.action == Action::outer) partial += step.width * padded(step.depth, 32);
+    if (step.action == Action::accumulate) partial += padded(step.width, 32);
+    if (packs || step.action == Action::outer || step.action == Action::accumulate)
+      regions.push_back(step);
+    steps.push_back(step);
+  }
 };
 
 // [planes, points, columns].
@@ -88,10 +124,9 @@ struct Operands {
   std::vector<const T*> uniforms;
   std::vector<Array<const T>> inputs;
   std::vector<Array<T>> outputs;
-  Index points;  // may be 0
-  T* sums;       // added to
-  const void*
-      image;  // on a GPU: its copy of the steps, instructions and pairs, as `image` makes it
+  Index points;       // may be 0
+  T* sums;            // added to
+  const void* image;  // on a GPU: its copy of the program's
 };
 
 FOSLS_INLINE constexpr int arity(Op op) {

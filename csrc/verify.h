@@ -78,12 +78,15 @@ inline Program make_program(const std::vector<std::array<int, 11>>& steps, int s
   for (const auto& [p, q] : pairs) program.pairs.push_back({p, q});
   for (const auto& s : steps) {
     require(*std::min_element(s.begin(), s.end()) >= 0, "a step", "hold no negative number");
-    program.steps.push_back(
-        {Action(s[0]), s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8], s[9], s[10]});
-    verify_step(program, program.steps.back(), program.steps.size() <= std::size_t(setup));
+    // The last step waits, as the next tile overwrites the arena.
+    const int waits = s[10] || &s == &steps.back();
+    const Step step{Action(s[0]), s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8], s[9], waits, 0};
+    verify_step(program, step, program.steps.size() < std::size_t(setup));
+    program.append(step);
   }
-  require(program.rows <= 16 * kLargestSize && program.temporaries <= kLargestSize, "a program",
-          "take at most 2^24 rows and 2^20 temporaries");
+  require(std::max(program.rows, program.temporaries) <= 16 * kLargestSize &&
+              std::max(program.packed, program.partial) <= 1 << 30,
+          "a program", "take at most 2^24 rows and 2^30 weights");
   return program;
 }
 

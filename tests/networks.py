@@ -153,6 +153,10 @@ class Periodic(Net):
         return x**2 * torch.cos(PI * x) + t * super().forward(features)
 
 
+def phase_field(x, j):
+    return j.d(1) - 1e-4 * j.d(0, 0) + 5 * j.value**3 - 5 * j.value
+
+
 def allen_cahn(scale=1.0):
     bounds, windows = ([-1.0, 0.0], [1.0, 1.0]), 16
     inside = box(windows * math.ceil(256 * scale), *bounds)
@@ -172,7 +176,7 @@ def allen_cahn(scale=1.0):
         return mse(causal(du[:, 1:2] - 1e-4 * u_xx + 5 * u**3 - 5 * u))
 
     def pde(x, j):
-        return causal(j.d(1) - 1e-4 * j.d(0, 0) + 5 * j.value**3 - 5 * j.value)
+        return causal(phase_field(x, j))
 
     return Pinn(Periodic(), nested, {"pde": ff.Residual(pde, inside)}, [(1,), (0, 0)], bounds)
 

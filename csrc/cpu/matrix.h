@@ -49,7 +49,17 @@ FOSLS_INLINE T* opaque(T* pointer) {
 }
 
 // The sums of a block fill three quarters of the registers.
-constexpr int kBlockRows = kRegisters / 4, kBlockSlabs = 3;
+constexpr int kBlockSlabs = 3, kMostBlockRows = 8;
+constexpr int block_rows(int slabs) { return std::min(kRegisters * 3 / 4 / slabs, kMostBlockRows); }
+
+// `even_blocks` for the rows of blocks that are this many vectors wide.
+template <class Body>
+FOSLS_INLINE void row_blocks(int rows, int slabs, Body&& body) {
+  if (slabs == 3) return even_blocks<block_rows(3)>(rows, body);
+  if (slabs == 2) return even_blocks<block_rows(2)>(rows, body);
+  even_blocks<block_rows(1)>(rows, body);
+}
+
 // A panel of the right factor, kBlockSlabs by kDepth, takes half of a 48 KB first-level cache;
 // kBand rows of the left factor stay in the second level while the panels pass.
 constexpr int kDepth = 128, kBand = 256;
@@ -59,6 +69,7 @@ template <class T, int R, int C>
 struct MultiplyBlocks {
   static void run(Matrix<T> c, Matrix<T> a, Matrix<T> b, int blocks, int depth, bool add) {
     constexpr int L = kLanes<T>;
+    if (R > block_rows(C)) return;  // never asked for
     for (int row = 0; row < blocks * R; row += R) {
       Vector<T> sums[C][R];
       FOSLS_UNROLL
@@ -68,23 +79,21 @@ struct MultiplyBlocks {
       }
       const Vector<T>* right = b.data;
       const Vector<T>* slab = a.data + row;
+      const auto step = [&](int k) __attribute__((always_inline)) {
+        Vector<T> factors[C];
+        FOSLS_UNROLL
+        for (int j = 0; j < C; ++j) factors[j] = right[j * b.stride + k];
+        FOSLS_UNROLL
+        for (int i = 0; i < R; ++i) {
+          FOSLS_UNROLL
+          for (int j = 0; j < C; ++j) sums[j][i] += reinterpret_cast<const T*>(slab + i)[k] * factors[j];
+        }
+      };
       int left_over = depth;
-      do {
-        const T* left = reinterpret_cast<const T*>(slab);
-        const T* const end = left + filled<T>(left_over);
-        do {
-          Vector<T> factors[C];
-          FOSLS_UNROLL
-          for (int j = 0; j < C; ++j) factors[j] = right[j * b.stride];
-          FOSLS_UNROLL
-          for (int i = 0; i < R; ++i) {
-            FOSLS_UNROLL
-            for (int j = 0; j < C; ++j) sums[j][i] += left[i * L] * factors[j];
-          }
-          ++right;
-        } while (++left != end);
-        slab += a.stride;
-      } while ((left_over -= L) > 0);
+      for (; left_over >= L; left_over -= L, slab += a.stride, right += L) {
+        _Pragma("GCC unroll 4") for (int k = 0; k < L; ++k) step(k);
+      }
+      for (int k = 0; k < left_over; ++k) step(k);
       FOSLS_UNROLL
       for (int j = 0; j < C; ++j) {
         Vector<T>* const out = opaque(c[j] + row);
@@ -102,12 +111,12 @@ struct MultiplyBlocks {
 // c = a b, or with `add` c += a b. c has `rows` rows and `slabs` slabs; b has `depth` rows.
 template <class T>
 void multiply(Matrix<T> c, Matrix<T> a, Matrix<T> b, int rows, int depth, int slabs, bool add) {
-  constexpr auto& kernels = kBlocks<MultiplyBlocks, T, kBlockRows, kBlockSlabs>;
+  constexpr auto& kernels = kBlocks<MultiplyBlocks, T, kMostBlockRows, kBlockSlabs>;
   for (int band = 0; band < rows; band += kBand) {
     for (int k = 0; k < depth; k += kDepth) {
       even_blocks<kBlockSlabs>(slabs, [&](int slab, int width, int panels) {
         for (; panels--; slab += width) {
-          even_blocks<kBlockRows>(std::min(kBand, rows - band), [&](int row, int height, int n) {
+          row_blocks(std::min(kBand, rows - band), width, [&](int row, int height, int n) {
             kernels[(height - 1) * kBlockSlabs + width - 1](
                 c.from(slab, band + row), a.from(k / kLanes<T>, band + row), b.from(slab, k), n,
                 std::min(kDepth, depth - k), add || k > 0);

@@ -8,13 +8,10 @@ namespace {
 
 // A row of a tile is this many vectors, so a vector of units is the right factor of a product just
 // as it lies.
-constexpr int kRowVectors = 3;
+constexpr int kRowVectors = kBlockSlabs;
 
 template <class T>
 constexpr int kRowPoints = kRowVectors * kLanes<T>;
-
-// The rows of a block that is `columns` vectors wide.
-constexpr int block_rows(int columns) { return std::min(kRegisters * 3 / 4 / columns, 8); }
 
 // sums += Σ_k left(i, k) right[k], where left(i, k) is left[i kDown + k kAcross].
 template <int kDown, int kAcross, class T, int R, int C>
@@ -131,14 +128,11 @@ void add_outer(Vector<T>* sum, const Vector<T>* arena, const Pair* pairs, int co
                          arena + Index(pairs[s].q + column * L) * kRowVectors, depth - column * L,
                          columns);
     }
-    const auto blocks = [&](int row, int height, int n) {
-      kBlocks<OuterBlocks, T, 8, kRowVectors>[(height - 1) * kRowVectors + columns - 1](
+    row_blocks(rows, columns, [&](int row, int height, int n) {
+      kBlocks<OuterBlocks, T, kMostBlockRows, kRowVectors>[(height - 1) * kRowVectors + columns - 1](
           sum + Index(column)* rows + row* columns,
           reinterpret_cast<const T*>(arena) + Index(row)* P, pairs, count, scratch, n);
-    };
-    if (columns == 1) even_blocks<block_rows(1)>(rows, blocks);
-    if (columns == 2) even_blocks<block_rows(2)>(rows, blocks);
-    if (columns == 3) even_blocks<block_rows(3)>(rows, blocks);
+    });
   });
 }
 

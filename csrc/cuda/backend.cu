@@ -4,6 +4,7 @@
 
 #include "features.cuh"
 #include "hopper/plan.cuh"
+#include "interpreter.cuh"
 #include "parameters.cuh"
 
 namespace fosls::cuda {
@@ -85,6 +86,10 @@ void copy_terms(const Seeds<T>& seeds, Term* terms) {
 // The most that a back end may use.
 enum class Cores { plain, tensor, hopper };
 
+Engine engine_of(Cores cores, const Context& context) {
+  return cores == Cores::plain ? Engine::fma : context.tf32 ? Engine::tf32 : Engine::mma;
+}
+
 // One call of a fused kernel: set the operation's own fields of `job`, then `run`.
 template <class T, Cores kCores>
 class Call {
@@ -92,7 +97,7 @@ class Call {
   Call(const Context& context, const Network<T>& net, Operation operation)
       : device_(context), net_(net) {
     job.operation = operation;
-    job.engine = kCores == Cores::plain ? Engine::fma : context.tf32 ? Engine::tf32 : Engine::mma;
+    job.engine = engine_of(kCores, context);
     job.backward = operation == Operation::pull || (operation != Operation::push && net.parameters);
     job.parameters = net.parameters;
     job.shape = shape_of(net);
@@ -215,14 +220,61 @@ void gram(const Context&, const T*, Index, Index, T*) {
   throw std::invalid_argument("there is no CUDA kernel for gram: use torch's addmm");
 }
 
-template <class T>
-void run(const Context&, const Program&, const Operands<T>&) {
-  throw std::invalid_argument("there is no CUDA kernel for programs");
+// Packs the weights, interprets the program, and adds up the blocks' sums.
+template <class T, Cores kCores>
+void run(const Context& context, const Program& program, const Operands<T>& operands) {
+  require(operands.uniforms.size() <= kMostUniforms, "384 tensors that all points share");
+  require(std::max(operands.inputs.size(), operands.outputs.size()) <= kMostArrays, "16 arrays");
+  if (!operands.image) throw std::invalid_argument("a program needs its image on the device");
+  if (operands.points == 0) return;
+  const Device device(context);
+  const Card& card = device.card;
+  Run<T> job{};
+  job.image = static_cast<const unsigned char*>(operands.image),
+  job.image_size = int(program.image_size());
+  job.regions_at = int(program.regions_at()), job.instructions_at = int(program.instructions_at());
+  job.pairs_at = int(program.pairs_at()), job.regions = int(program.regions.size());
+  job.steps = int(program.steps.size()), job.setup = program.setup;
+  job.engine = engine_of(kCores, context);
+  job.points = operands.points, job.sums = operands.sums, job.sums_size = program.sums;
+  job.packed_size = program.packed, job.partial_size = program.partial, job.rows = program.rows;
+  std::copy(operands.uniforms.begin(), operands.uniforms.end(), job.uniforms);
+  std::copy(operands.inputs.begin(), operands.inputs.end(), job.inputs);
+  std::copy(operands.outputs.begin(), operands.outputs.end(), job.outputs);
+
+  // Small blocks hide each other's waits, and large ones finish a lone tile sooner.
+  const Index tiles = divide_up(operands.points, kPoints);
+  int each = int(std::min<Index>(most_warps<T>(true) / 4, divide_up(tiles, card.multiprocessors)));
+  if (const char* forced = std::getenv("FOSLS_EACH")) each = std::min(each, std::atoi(forced));
+  const int warps = most_warps<T>(true) / each;
+  // Half of a multiprocessor's memory is left to cache the arenas.
+  const Index room = std::min(card.multiprocessor_memory / 2 / each, card.block_memory);
+  const Index temporaries = program.temporaries * 4 * warps * kPoints;
+  job.temporaries_shared = temporaries * Index{sizeof(T)} <= room;
+  Index shared = job.temporaries_shared * temporaries * sizeof(T);
+  job.image_shared = shared + job.image_size <= room;
+  shared += job.image_shared * job.image_size;
+  job.arena_size = program.rows * kPoints + !job.temporaries_shared * temporaries;
+  const Index bytes = std::max<Index>((job.arena_size + job.partial_size) * sizeof(T), 1);
+  const Index afforded = std::max<Index>(card.multiprocessors * kWorkspaceBytes / bytes, 1);
+  job.blocks = int(std::min({tiles, Index{card.multiprocessors} * each, afforded}));
+
+  job.packed =
+      device.allocate<T>(job.packed_size + job.blocks * (job.arena_size + job.partial_size));
+  job.arenas = job.packed + job.packed_size,
+  job.partials = job.arenas + job.blocks * job.arena_size;
+  device.launch_over(pack_steps<T>, job, job.packed_size);
+  device.launch(interpret<T>, job, job.blocks, warps, shared);
+  if (program.sums) {
+    const int adders = std::clamp(job.blocks / 8, 1, 32);
+    device.launch(reduce_steps<T>, job, divide_up(program.sums, 32), adders,
+                  32 * adders * sizeof(double));
+  }
 }
 
 template <class T, Cores kCores>
 constexpr Kernels<T> kKernels{push<T, kCores>,     pull<T, kCores>, squares<T, kCores>,
-                              jacobian<T, kCores>, gram<T>,         run<T>};
+                              jacobian<T, kCores>, gram<T>,         run<T, kCores>};
 
 }  // namespace
 }  // namespace fosls::cuda

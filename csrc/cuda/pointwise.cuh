@@ -15,6 +15,10 @@ struct Math {
   static FOSLS_INLINE T exp(T z) { return std::exp(z); }
   static FOSLS_INLINE T log1p(T z) { return std::log1p(z); }
   static FOSLS_INLINE T erfc(T z) { return std::erfc(z); }
+  template <class Function>
+  static FOSLS_INLINE T lanewise(T z, Function&& function) {
+    return function(z);
+  }
   static FOSLS_INLINE void sincos(float z, float& s, float& c) { ::sincosf(z, &s, &c); }
   static FOSLS_INLINE void sincos(double z, double& s, double& c) { ::sincos(z, &s, &c); }
 };

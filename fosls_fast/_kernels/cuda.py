@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +13,15 @@ from torch import Tensor
 
 from . import reference
 from .batch import Batch, Seeds
+from .compiler import graph
+from .compiler.reference import evaluate
+from .compiler.schedule import Sink, schedule
 from .network import Layers
 
 # As in csrc/cuda/job.cuh.
 MOST_LAYERS, MOST_STREAMS, MOST_PRODUCTS = 100, 256, 256
+# As in csrc/cuda/interpreter.cuh.
+MOST_UNIFORMS, MOST_ARRAYS = 384, 16
 
 # Compute capabilities whose tensor cores multiply TF32 over three times as fast as FMAs do float32.
 # On the others, GeForce cards among them, three TF32 products would be slower than one by FMAs.
@@ -114,19 +119,24 @@ def _target(variant: Variant) -> tuple[Any, ...]:
     return f"cuda_{variant.engine}", allocate, 1, stream, variant.tf32
 
 
+def upload(program: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A program's image on a device. It goes as `dtype`, like every tensor of a call."""
+    return torch.frombuffer(bytearray(program.image()), dtype=dtype).to(device, copy=True)
+
+
 @torch.no_grad()
 def _check(native: Any, variant: Variant) -> str | None:
-    """How `variant` fails on small problems, against the twin in float64 on the CPU."""
+    """How `variant` fails on small problems, against the reference in float64 on the CPU."""
     tolerance = 0.02 if variant.tf32 else 256 * torch.finfo(variant.dtype).eps
     try:
-        for widths, activations in _TRIALS:
-            for name, got, wanted in _results(native, variant, *_draw(widths, activations.split())):
-                error = float((got.cpu().double() - wanted).norm() / wanted.norm())
-                if not error <= tolerance:
-                    return (
-                        f"in a trial of {variant}, the {name} was off by {error:.1e}; "
-                        "FOSLS_FAST_CUDA_ENGINE=mma or fma selects other kernels"
-                    )
+        trials = [_results(native, variant, *_draw(w, names.split())) for w, names in _TRIALS]
+        for name, got, wanted in chain(*trials, _program_results(native, variant)):
+            error = float((got.cpu().double() - wanted).norm() / wanted.norm())
+            if not error <= tolerance:
+                return (
+                    f"in a trial of {variant}, the {name} was off by {error:.1e}; "
+                    "FOSLS_FAST_CUDA_ENGINE=mma or fma selects other kernels"
+                )
     except RuntimeError as error:
         if not str(error).startswith("CUDA failed"):  # torch's own, such as a lack of memory
             raise
@@ -149,7 +159,7 @@ def _draw(widths: list[int], activations: list[str]) -> tuple[Layers, Batch]:
 def _results(
     native: Any, variant: Variant, layers: Layers, batch: Batch
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """The name of each result, the kernels' value and the twin's."""
+    """The name of each result, the kernels' value and the reference's."""
     device, dtype = variant.device, variant.dtype
     target, wanted, plan = _target(variant), [True] * len(layers.tensors), batch.seeds.plan
     tensors = [tensor.to(device, dtype) for tensor in layers.tensors]
@@ -185,3 +195,27 @@ def _results(
     got = blank(sums[0]), blank(sums[1])
     native.squares(target, tensors, layers.codes, wanted, many, plan, *got)
     yield from zip(("loss", "gradient"), got, sums, strict=True)
+
+
+def _program_results(native: Any, variant: Variant) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The same for a program that takes every kind of step."""
+    device, dtype = variant.device, variant.dtype
+    layers, batch = _draw([2, 37, 37], ["tanh"])
+    x = batch.seeds.streams.flatten(0, 1)
+    h = graph.concat([graph.make("input", data=(0, 0, i)) for i in range(2)], [1, 1])
+    h = graph.linear(graph.Matrix(0, 0, 37, 2, False), h) + graph.make("uniform", (), (1, 0), 37)
+    h = graph.function("tanh", h)
+    g = graph.function("sin", graph.linear(graph.Matrix(2, 0, 37, 37, True), h))
+    g = graph.linear(graph.Matrix(2, 0, 37, 37, False), g * graph.total(h, 37))
+    masked, size = graph.MASK * g, 37 * 37
+    sinks = [Sink((masked, h), 0), Sink((masked,), size), Sink((g, h), 0, 0), Sink((g,), size, 0)]
+    g_at, h_at = evaluate([g, h], [x], layers.tensors).chunk(2, 1)
+    wanted = torch.cat([(g_at[:, :, None] * h_at[:, None]).flatten(1), g_at], 1)
+
+    program = native.Program(*schedule(sinks))
+    x, *uniforms = (tensor.to(device, dtype) for tensor in (x, *layers.tensors))
+    out, sums = x.new_full(wanted.shape, torch.nan), x.new_zeros(wanted.shape[1])
+    native.run(
+        _target(variant), program, uniforms, [x], [out], sums, upload(program, device, dtype)
+    )
+    yield from (("program's output", out, wanted), ("program's sum", sums, wanted.sum(0)))

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from .backend import is_fused
 from .batch import Seeds, as_pairs
-from .compiler import Trace, Untraceable, is_symbolic, symbolic_jet
+from .compiler.recording import Untraceable
+from .compiler.trace import Trace, is_symbolic, symbolic_jet
+from .cuda import MOST_ARRAYS, MOST_UNIFORMS
 from .expansion import Expansion
 from .jets import Axes, Jet, LazyJet, as_axes
 from .nested import Nested
@@ -86,13 +88,16 @@ def trace_function(
     None if they are not to run at all; `is_fused` has then said why.
     """
     x = inputs[0]
-    obstacle = "they take only plain perceptrons on CUDA" if x.is_cuda else None
-    if torch.compiler.is_compiling() or not is_fused(backend, x.device, x.dtype, obstacle):
+    if torch.compiler.is_compiling() or not is_fused(backend, x.device, x.dtype):
         return None
     try:
-        return Trace(function, inputs)
+        trace = Trace(function, inputs)
     except Untraceable as error:
         return str(error)
+    # A program takes its weights or cotangents as one tensor more.
+    if x.is_cuda and (len(trace.uniforms) >= MOST_UNIFORMS or len(inputs) >= MOST_ARRAYS):
+        return f"reads more than the {MOST_UNIFORMS - 1} tensors that they take on CUDA"
+    return trace
 
 
 def trace_network(net: Network, x: Tensor, backend: str) -> Trace | str | None:

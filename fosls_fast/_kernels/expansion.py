@@ -22,9 +22,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .autograd import apply, is_batched, spread, through_torch
-from .compiler import Trace
 from .compiler.calculus import below
-from .compiler.trace import lay_out
+from .compiler.trace import Trace, lay_out
 from .jets import Axes
 
 aten = torch.ops.aten

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from .backend import check_backend
-from .compiler import Untraceable, is_symbolic
+from .compiler.recording import Untraceable
+from .compiler.trace import is_symbolic
 from .derivatives import complain, trace_network
 from .expansion import Expansion
 

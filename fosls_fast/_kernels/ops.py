@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .backend import native, target
+from .cuda import upload
 
 library = torch.library.Library("fosls_fast", "DEF")
 _KERNELS: dict[str, Callable[..., Any]] = {}
@@ -156,8 +157,18 @@ class Program:
 
     def __init__(self, code: Sequence[Any]) -> None:
         self.code, self._checked = code, native.Program(*code)
+        self._images: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
     def run(
         self, uniforms: Tensors, inputs: Tensors, outputs: Tensors, sums: Tensor | None = None
     ) -> None:
-        native.run(target(inputs[0]), self._checked, uniforms, inputs, outputs, sums)
+        like, image = inputs[0], None
+        where = target(like)
+        if (
+            where[0].startswith("cuda")
+            and (image := self._images.get((like.device, like.dtype))) is None
+        ):
+            image = self._images[like.device, like.dtype] = upload(
+                self._checked, like.device, like.dtype
+            )
+        native.run(where, self._checked, uniforms, inputs, outputs, sums, image)

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from .autograd import apply, is_batched, spread, through_torch
-from .compiler import Trace
-from .compiler.trace import lay_out
+from .compiler.trace import Trace, lay_out
 from .derivatives import trace_function
 from .nested import dense_jacobian, leaves, pull_each
 

@@ -8,6 +8,8 @@ import torch
 from fosls_fast._kernels import MLP, Batch, Layers, Seeds, features, push, squares
 from fosls_fast._kernels.network import ACTIVATIONS
 
+from ..kernels import test_tracing
+from ..kernels.modules import check_random
 from ..kernels.test_operations import check
 from ..kernels.truth import (
     assert_agree,
@@ -91,6 +93,21 @@ def test_random_shapes(trusted, seed):
     case = random_case(seed)
     case.batch = case.batch[:33]
     check(case, dtype, "fused")
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(5), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 100)]]
+)
+def test_random_modules_and_residuals(trusted, seed):
+    trusted.cards.forced, dtype = VARIANTS[seed % len(VARIANTS)]
+    trusted.card.multiprocessors = 1
+    trusted.card.block_memory = [227, 16][seed % 2] * 1024  # the temporaries then overflow
+    check_random(seed, dtype, "fused", points=[5, 130][seed % 4 == 1])
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_the_functions_of_programs(trusted, dtype):
+    test_tracing.test_the_functions_of_each_back_end(dtype, "fused")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fosls_fast as ff
 from fosls_fast._kernels import backend
-from fosls_fast._kernels.compiler import Trace
+from fosls_fast._kernels.compiler.trace import Trace
 
 from .truth import assert_agree, gradient
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import fosls_fast as ff
 from fosls_fast._kernels import backend, ops
-from fosls_fast._kernels.compiler import Trace, schedule, trace
+from fosls_fast._kernels.compiler import schedule, trace
 from fosls_fast._kernels.compiler.formulas import FORMULAS
 
 from .modules import check_random, nested_derivative
@@ -228,7 +228,7 @@ def test_a_tensor_kept_from_inside_says_what_it_is():
 def compiled(function, inputs=2):
     """The code of the loss of a residual of an MLP, and what it takes."""
     net, x = ff.MLP([inputs, 9, 9, 1]), torch.rand(30, inputs)
-    traced = Trace(lambda x: function(ff.jet(net, x)), [x])
+    traced = trace.Trace(lambda x: function(ff.jet(net, x)), [x])
     traced.graph.programs.clear()
     offsets, size = trace.lay_out(traced.uniforms, [True] * len(traced.uniforms))
     traced.squares(torch.ones(1), offsets, (False,), sums := torch.zeros(size + 1))

@@ -6,8 +6,3 @@ calculus    adds Taylor-mode derivatives in the points, and the reverse sweep
 schedule    orders a graph into the steps that csrc/program.h defines
 trace       keeps the programs, and runs them; `reference` runs a graph by torch instead
 """
-
-from .recording import Untraceable
-from .trace import Trace, is_symbolic, symbolic_jet
-
-__all__ = ["Trace", "Untraceable", "is_symbolic", "symbolic_jet"]

@@ -141,11 +141,12 @@ def _collapse(roots: Sequence[Node], markers: Sequence[Node]) -> list[Node]:
     highest = {node for node in markers if len(node.args) == 2 and node.data[1] not in lower}
     # A coefficient must be known before the network's sweep begins.
     deep: set[Node] = set()
-    # Each node becomes rest + Σ terms[y, α] ∂^α y.
+    # Each node is rest + Σ terms[y, α] ∂^α y. It takes that form only where it adds two terms of
+    # one output, so that a factor common to a whole operator stays outside it.
+    new: dict[Node, Node] = {}
     rest: dict[Node, Node] = {}
     terms: dict[Node, dict[tuple[Node, Axes], Node]] = defaultdict(dict)
 
-    @functools.cache
     def whole(node: Node) -> Node:
         by_output = defaultdict(list)
         for (y, axes), c in sorted(terms[node].items(), key=lambda item: item[0][1]):
@@ -161,19 +162,20 @@ def _collapse(roots: Sequence[Node], markers: Sequence[Node]) -> list[Node]:
         if node.op in ("linear", "derivative") or any(arg in deep for arg in node.args):
             deep.add(node)
         known = [arg for arg in node.args if arg not in deep]
+        new[node] = rest[node] = rebuild(node, [new[arg] for arg in node.args])
         if node in highest:
             rest[node], terms[node] = ZERO, {(node.args[0], node.data[1]): node.args[1]}
         elif node.width == 1 and node.op == "add":
             rest[node] = rebuild(node, [rest[arg] for arg in node.args])
             for key, c in [item for arg in node.args for item in terms[arg].items()]:
                 terms[node][key] = terms[node].get(key, ZERO) + c
+            left, right = ({y for y, _ in terms[arg]} for arg in node.args)
+            new[node] = whole(node) if left & right else new[node]
         elif node.width == 1 and (node.op == "scale" or (node.op == "multiply" and known)):
             rest[node] = rebuild(node, [rest[arg] for arg in node.args])
-            by = node.data if node.op == "scale" else rest[known[0]]
+            by = node.data if node.op == "scale" else known[0]
             terms[node] = {key: by * c for arg in node.args for key, c in terms[arg].items()}
-        else:
-            rest[node] = rebuild(node, [whole(arg) for arg in node.args])
-    return [whole(root) for root in roots]
+    return [new[root] for root in roots]
 
 
 def _count(markers: Sequence[Node]) -> int:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..jets import Axes
@@ -32,6 +32,7 @@ class StandIn(Tensor):
     """The `number`-th tensor that a recorded function computes from its points."""
 
     number: int
+    computed: Computed
 
     @staticmethod
     def __new__(cls, like: Tensor, device: torch.device, number: int) -> StandIn:
@@ -43,7 +44,7 @@ class StandIn(Tensor):
                 device=device,
                 requires_grad=like.is_floating_point(),
             )
-        self.number = number
+        self.number, self.computed = number, Computed(number)
         return self
 
     def __init__(self, *_: Any) -> None:
@@ -266,10 +267,10 @@ class Recorder(TorchFunctionMode):
         if kind is StandIn:
             if value.number >= len(self.values) or self.values[value.number] is not value:
                 raise Untraceable("reads a tensor that it kept from another call")
-            return Computed(value.number)
+            return value.computed
         if kind in _PLAIN:
             return value
-        if isinstance(value, Tensor):
+        if kind is nn.Parameter or isinstance(value, Tensor):
             if indexing and not value.is_floating_point():
                 shape = self._freeze(value.shape, False)
                 return _indices, shape, value.dtype, *value.flatten().tolist()

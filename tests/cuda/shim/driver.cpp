@@ -22,6 +22,37 @@ void* allocate(const Context& context, std::size_t bytes) {
   return held.emplace_back(bytes, char(0xff)).data();
 }
 
+// Two layers' worth of every kind of step, on vectors of `width` units.
+Program every_step(int width) {
+  const int x = 0, mask = 1, bias = 2, z = bias + width, h = z + width, g = h + width,
+            sum = g + width;
+  Program program{};
+  const auto array = [](int row) { return 4 * row + kArray; };
+  program.instructions = {{Op::scale_add, kTemporary, array(z), array(bias), 0, 1, 1},
+                          {Op::sin, kTemporary, kTemporary, 0, 0, 0, 0},
+                          {Op::multiply, array(h), kTemporary, 4 * mask, 0, 2, 2}};
+  program.pairs = {{z, x}, {g, h}, {z, h}, {sum, g}};
+  const int size = width * width;
+  for (const Step& step : std::initializer_list<Step>{
+           // action, width, depth, row, slot, plane, offset, first, count, flag, waits, at
+           {Action::fill, width, 0, bias, 0, 0, 0, 0, 0, 0, 1, 0},
+           {Action::load, 1, 0, x, 0, 0, 0, 0, 0, 0, 0, 0},
+           {Action::mask, 1, 0, mask, 0, 0, 0, 0, 0, 0, 1, 0},
+           {Action::multiply, width, 1, 0, 0, 0, 0, 0, 1, 0, 1, 0},
+           {Action::map, width, 0, 0, 0, 0, 0, 0, 3, 0, 1, 0},
+           {Action::multiply, width, width, 0, 0, 0, 0, 1, 2, 1, 1, 0},
+           {Action::total, 1, width, 0, 0, 0, 0, 3, 1, 0, 0, 0},
+           {Action::outer, width, width, 0, 0, 0, 0, 1, 2, 0, 0, 0},
+           {Action::accumulate, width, 0, g, 0, 0, 0, 0, 0, 0, 0, 0},
+           {Action::store_outer, width, width, 0, 0, 0, 0, 1, 2, 0, 1, 0},
+           {Action::store, 1, 0, sum, 0, 0, size, 0, 0, 0, 0, 0},
+           {Action::store, width, 0, g, 0, 0, 0, 0, 0, 1, 1, 0}}) {
+    program.append(step);
+  }
+  program.setup = 1, program.rows = sum + 1, program.temporaries = 1, program.sums = size;
+  return program;
+}
+
 template <class T>
 bool run(const Kernels<T>& kernels, bool tf32, int points, int count, std::vector<int> widths) {
   std::mt19937 generator;
@@ -61,6 +92,16 @@ bool run(const Kernels<T>& kernels, bool tf32, int points, int count, std::vecto
   kernels.squares(context, net, batches, 2, output(1), output(parameters));
   kernels.jacobian(context, net, batches[0], output(points * rows),
                    output(points * rows * parameters));
+  const Program program = every_step(widths[1]);
+  const std::string image = program.image();
+  T* const sums = outputs.emplace_back(program.sums, T(0)).data();
+  kernels.run(context, program,
+              {{input(program.sums)},
+               {{input(points), 1}},
+               {{output(points * (program.sums + 1)), program.sums + 1}},
+               points,
+               sums,
+               image.data()});
   for (const std::vector<T>& array : outputs) {
     if (!std::all_of(array.begin(), array.end(), [](T v) { return std::isfinite(v); }))
       return false;
