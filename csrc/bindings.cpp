@@ -104,23 +104,24 @@ void call(const Target& target, py::handle like, Body&& body) {
   }
 }
 
-void push(const Target& target, const py::sequence& parameters, const Codes& activations,
-          py::handle streams, py::handle coefficients, const Codes& plan, py::handle out) {
+void jet_forward(const Target& target, const py::sequence& parameters, const Codes& activations,
+                 py::handle streams, py::handle coefficients, const Codes& plan, py::handle out) {
   call(target, out, [&](auto in, auto& kernels, auto launch) {
     const auto net = in.network(parameters, activations, Flags(parameters.size()), true);
     const auto seeds = in.seeds(streams, coefficients, plan);
-    launch(kernels.push, net, seeds,
+    launch(kernels.jet_forward, net, seeds,
            in.array(out, "out", {seeds.points, seeds.count, in.outputs()}));
   });
 }
 
-void pull(const Target& target, const py::sequence& parameters, const Codes& activations,
-          const Flags& wanted, py::handle streams, py::handle coefficients, const Codes& plan,
-          py::handle cotangent, py::handle gradient, py::handle streams_gradient) {
+void jet_backward(const Target& target, const py::sequence& parameters, const Codes& activations,
+                  const Flags& wanted, py::handle streams, py::handle coefficients,
+                  const Codes& plan, py::handle cotangent, py::handle gradient,
+                  py::handle streams_gradient) {
   call(target, gradient, [&](auto in, auto& kernels, auto launch) {
     const auto net = in.network(parameters, activations, wanted);
     const auto seeds = in.seeds(streams, coefficients, plan);
-    launch(kernels.pull, net, seeds,
+    launch(kernels.jet_backward, net, seeds,
            in.input(cotangent, "cotangent", {seeds.points, seeds.count, in.outputs()}),
            in.array(gradient, "gradient", {net.parameters}),
            streams_gradient.is_none()
@@ -130,17 +131,17 @@ void pull(const Target& target, const py::sequence& parameters, const Codes& act
   });
 }
 
-void squares(const Target& target, const py::sequence& parameters, const Codes& activations,
-             const Flags& wanted, const py::sequence& tensors, const Codes& plans, py::handle loss,
-             py::handle gradient) {
+void loss_and_gradient(const Target& target, const py::sequence& parameters,
+                       const Codes& activations, const Flags& wanted, const py::sequence& tensors,
+                       const Codes& plans, py::handle loss, py::handle gradient) {
   call(target, loss, [&](auto in, auto& kernels, auto launch) {
     const auto net = in.network(parameters, activations, wanted);
     std::vector<decltype(in.batch(tensors, 0, plans))> batches;
     for (std::size_t at = 0; at < tensors.size(); at += 4) {
       batches.push_back(in.batch(tensors, at, plans));
     }
-    launch(kernels.squares, net, batches.data(), int(batches.size()), in.array(loss, "loss", {}),
-           in.array(gradient, "gradient", {net.parameters}));
+    launch(kernels.loss_and_gradient, net, batches.data(), int(batches.size()),
+           in.array(loss, "loss", {}), in.array(gradient, "gradient", {net.parameters}));
   });
 }
 
@@ -185,9 +186,9 @@ PYBIND11_MODULE(_native, module) {
     for (const Entry& entry : backends()) names.push_back(entry.name);
     return names;
   });
-  module.def("push", &push);
-  module.def("pull", &pull);
-  module.def("squares", &squares);
+  module.def("jet_forward", &jet_forward);
+  module.def("jet_backward", &jet_backward);
+  module.def("loss_and_gradient", &loss_and_gradient);
   module.def("jacobian", &jacobian);
   module.def("gram", &gram);
   py::class_<Program>(module, "Program", py::module_local())

@@ -70,15 +70,15 @@ struct Context {
 template <class T>
 struct Kernels {
   // out [points, count, outputs]. Only here may the last layer have an activation.
-  void (*push)(const Context&, const Network<T>&, const Seeds<T>&, T* out);
+  void (*jet_forward)(const Context&, const Network<T>&, const Seeds<T>&, T* out);
 
   // The gradient [P] of Σ cotangent·out and, unless null, its gradient in the seeds' streams.
-  void (*pull)(const Context&, const Network<T>&, const Seeds<T>&, const T* cotangent, T* gradient,
-               T* streams_gradient);
+  void (*jet_backward)(const Context&, const Network<T>&, const Seeds<T>&, const T* cotangent,
+                       T* gradient, T* streams_gradient);
 
   // The scalar Σ r² over `count` batches, and its gradient [P]. With P = 0 there is no backward.
-  void (*squares)(const Context&, const Network<T>&, const Batch<T>* batches, int count, T* loss,
-                  T* gradient);
+  void (*loss_and_gradient)(const Context&, const Network<T>&, const Batch<T>* batches, int count,
+                            T* loss, T* gradient);
 
   // r [points, rows] and its Jacobian [points, rows, P]. With P = 0 there is no backward.
   void (*jacobian)(const Context&, const Network<T>&, const Batch<T>&, T* r, T* matrix);

@@ -111,7 +111,7 @@ struct Rows {
 };
 
 template <class T>
-void push(const Context& context, const Network<T>& net, const Seeds<T>& seeds, T* out) {
+void jet_forward(const Context& context, const Network<T>& net, const Seeds<T>& seeds, T* out) {
   const Batch<T> only{seeds, nullptr, nullptr, 0};
   prefer_huge_pages(out,
                     seeds.points * seeds.count * net.layers[net.depth - 1].outputs * sizeof(T));
@@ -124,8 +124,8 @@ void push(const Context& context, const Network<T>& net, const Seeds<T>& seeds, 
 }
 
 template <class T>
-void pull(const Context& context, const Network<T>& net, const Seeds<T>& seeds, const T* cotangent,
-          T* gradient, T* streams_gradient) {
+void jet_backward(const Context& context, const Network<T>& net, const Seeds<T>& seeds,
+                  const T* cotangent, T* gradient, T* streams_gradient) {
   const Batch<T> only{seeds, nullptr, nullptr, 0};
   Pass<T> pass(context, net, Sweep::gradient, streams_gradient != nullptr);
   if (!pass.goes_back()) return;
@@ -142,8 +142,8 @@ void pull(const Context& context, const Network<T>& net, const Seeds<T>& seeds, 
 }
 
 template <class T>
-void squares(const Context& context, const Network<T>& net, const Batch<T>* batches, int count,
-             T* loss, T* gradient) {
+void loss_and_gradient(const Context& context, const Network<T>& net, const Batch<T>* batches,
+                       int count, T* loss, T* gradient) {
   Pass<T> pass(context, net, Sweep::gradient);
   *loss = T(pass.run(batches, count, gradient, [&](auto& worker, const Batch<T>& batch) {
     Tile<T>& tile = worker.tile;
@@ -182,7 +182,8 @@ void jacobian(const Context& context, const Network<T>& net, const Batch<T>& bat
 }
 
 template <class T>
-constexpr Kernels<T> kKernels{push<T>, pull<T>, squares<T>, jacobian<T>, gram<T>, run<T>};
+constexpr Kernels<T> kKernels{jet_forward<T>, jet_backward<T>, loss_and_gradient<T>,
+                              jacobian<T>,    gram<T>,         run<T>};
 
 }  // namespace
 

@@ -86,7 +86,8 @@ struct MultiplyBlocks {
         FOSLS_UNROLL
         for (int i = 0; i < R; ++i) {
           FOSLS_UNROLL
-          for (int j = 0; j < C; ++j) sums[j][i] += reinterpret_cast<const T*>(slab + i)[k] * factors[j];
+          for (int j = 0; j < C; ++j)
+            sums[j][i] += reinterpret_cast<const T*>(slab + i)[k] * factors[j];
         }
       };
       int left_over = depth;

@@ -129,7 +129,8 @@ void add_outer(Vector<T>* sum, const Vector<T>* arena, const Pair* pairs, int co
                          columns);
     }
     row_blocks(rows, columns, [&](int row, int height, int n) {
-      kBlocks<OuterBlocks, T, kMostBlockRows, kRowVectors>[(height - 1) * kRowVectors + columns - 1](
+      kBlocks<OuterBlocks, T, kMostBlockRows, kRowVectors>[(height - 1) * kRowVectors + columns -
+                                                           1](
           sum + Index(column)* rows + row* columns,
           reinterpret_cast<const T*>(arena) + Index(row)* P, pairs, count, scratch, n);
     });

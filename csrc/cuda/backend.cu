@@ -98,7 +98,8 @@ class Call {
       : device_(context), net_(net) {
     job.operation = operation;
     job.engine = engine_of(kCores, context);
-    job.backward = operation == Operation::pull || (operation != Operation::push && net.parameters);
+    job.backward = operation == Operation::jet_backward ||
+                   (operation != Operation::jet_forward && net.parameters);
     job.parameters = net.parameters;
     job.shape = shape_of(net);
     job.copies = 1;
@@ -177,23 +178,23 @@ class Call {
 };
 
 template <class T, Cores kCores>
-void push(const Context& context, const Network<T>& net, const Seeds<T>& seeds, T* out) {
+void jet_forward(const Context& context, const Network<T>& net, const Seeds<T>& seeds, T* out) {
   if (net.depth == 1) {
     Features<T> job{net.layers[0], seeds.streams, seeds.coefficients, out,
                     seeds.points,  seeds.count,   seeds.terms,        {}};
     copy_terms(seeds, job.terms);
     return Device(context).launch_over(features<T>, job, seeds.points * job.layer.outputs);
   }
-  Call<T, kCores> call(context, net, Operation::push);
+  Call<T, kCores> call(context, net, Operation::jet_forward);
   call.job.out = out;
   const Batch<T> batch{seeds, nullptr, nullptr, 0};
   call.run(&batch, 1);
 }
 
 template <class T, Cores kCores>
-void pull(const Context& context, const Network<T>& net, const Seeds<T>& seeds, const T* cotangent,
-          T* gradient, T* streams_gradient) {
-  Call<T, kCores> call(context, net, Operation::pull);
+void jet_backward(const Context& context, const Network<T>& net, const Seeds<T>& seeds,
+                  const T* cotangent, T* gradient, T* streams_gradient) {
+  Call<T, kCores> call(context, net, Operation::jet_backward);
   call.job.cotangent = cotangent;
   call.job.streams_gradient = streams_gradient;
   const Batch<T> batch{seeds, nullptr, nullptr, 0};
@@ -201,9 +202,9 @@ void pull(const Context& context, const Network<T>& net, const Seeds<T>& seeds, 
 }
 
 template <class T, Cores kCores>
-void squares(const Context& context, const Network<T>& net, const Batch<T>* batches, int count,
-             T* loss, T* gradient) {
-  Call<T, kCores>(context, net, Operation::squares).run(batches, count, loss, gradient);
+void loss_and_gradient(const Context& context, const Network<T>& net, const Batch<T>* batches,
+                       int count, T* loss, T* gradient) {
+  Call<T, kCores>(context, net, Operation::loss_and_gradient).run(batches, count, loss, gradient);
 }
 
 template <class T, Cores kCores>
@@ -273,8 +274,12 @@ void run(const Context& context, const Program& program, const Operands<T>& oper
 }
 
 template <class T, Cores kCores>
-constexpr Kernels<T> kKernels{push<T, kCores>,     pull<T, kCores>, squares<T, kCores>,
-                              jacobian<T, kCores>, gram<T>,         run<T, kCores>};
+constexpr Kernels<T> kKernels{jet_forward<T, kCores>,
+                              jet_backward<T, kCores>,
+                              loss_and_gradient<T, kCores>,
+                              jacobian<T, kCores>,
+                              gram<T>,
+                              run<T, kCores>};
 
 }  // namespace
 }  // namespace fosls::cuda

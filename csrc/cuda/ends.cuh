@@ -76,7 +76,7 @@ class Ends {
   FOSLS_DEVICE void write_output(int row, int o, T value) const {
     const Stage& head = stage(last());
     if (row % extent_.count == 0) value += job_.packed[head.packed_at + o];
-    if (job_.operation == Operation::push) {
+    if (job_.operation == Operation::jet_forward) {
       job_.out[(start() * extent_.count + row) * head.outputs + o] = value;
     } else {
       out()[o * extent_.thin_stride + row] = value;
@@ -90,7 +90,7 @@ class Ends {
   // Between the sweeps: the output jet gives way to the gradient in it. Ends on a barrier, if it
   // does anything.
   FOSLS_DEVICE void turn() const {
-    if (job_.operation == Operation::squares || job_.operation == Operation::jacobian) {
+    if (job_.operation == Operation::loss_and_gradient || job_.operation == Operation::jacobian) {
       measure();
       __syncthreads();
     }
@@ -165,7 +165,7 @@ class Ends {
   FOSLS_DEVICE void read_cotangent() const {
     const int outputs = stage(last()).outputs, size = extent_.count * outputs;
     fill(out(), outputs, [&](int p, int s, T* to) {
-      if (job_.operation == Operation::pull) {
+      if (job_.operation == Operation::jet_backward) {
         return copy_row(to, job_.cotangent + (start() + p) * size + s * outputs, outputs);
       }
       const T* a = coefficients_of(p * part_.residuals) + s * outputs;
@@ -190,7 +190,7 @@ FOSLS_DEVICE void run_tiles(const Job<T>& job) {
   Tile::losses(job)[thread()] = 0;
 #pragma unroll 1
   for (unsigned index = blockIdx.x; index < job.tiles; index += gridDim.x) Tile(job, index).run();
-  if (job.operation == Operation::squares) Tile::deposit_loss(job);
+  if (job.operation == Operation::loss_and_gradient) Tile::deposit_loss(job);
 }
 
 }  // namespace fosls::cuda

@@ -22,7 +22,7 @@ FOSLS_INLINE constexpr int most_warps(bool resident) {
 
 // How matrices are multiplied: by FMAs, on tensor cores at full accuracy, or in plain TF32.
 enum class Engine : int { fma, mma, tf32 };
-enum class Operation : int { push, pull, squares, jacobian };
+enum class Operation : int { jet_forward, jet_backward, loss_and_gradient, jacobian };
 
 struct Stage {
   int inputs, outputs;
@@ -106,7 +106,7 @@ struct Job {
   }
 
   FOSLS_INLINE Index sums_size() const {
-    if (operation == Operation::push || operation == Operation::jacobian) return 0;
+    if (operation == Operation::jet_forward || operation == Operation::jacobian) return 0;
     return kGradientAt + (backward ? shape.size : 0);
   }
 };

@@ -67,7 +67,7 @@ class Tile : public Ends<T, kResident> {
       activate(extent_, products(), stage(l), job_.packed, z(l), h);
       __syncthreads();
     }
-    if (job_.operation == Operation::pull) return;
+    if (job_.operation == Operation::jet_backward) return;
     const Stage& head = stage(last());
     contract(extent_, h, weight(last()), head.outputs, head.inputs,
              [&](int row, int o, T value) { this->write_output(row, o, value); });

@@ -6,7 +6,7 @@ from .derivatives import Network, batch_rows, first_tensor, jet
 from .fusion import fuse
 from .jets import Jet, LazyJet
 from .network import MLP, Layers, Sine
-from .operations import features, gram, jacobian, push, residuals, squares
+from .operations import features, gram, jacobian, jet_forward, loss_and_gradient, residuals
 from .pointwise import Pointwise, sum_squares
 from .threads import one_thread, side_by_side, threads_for
 
@@ -29,10 +29,10 @@ __all__ = [
     "jacobian",
     "jet",
     "one_thread",
-    "push",
+    "jet_forward",
     "residuals",
     "side_by_side",
-    "squares",
+    "loss_and_gradient",
     "sum_squares",
     "threads_for",
 ]

@@ -66,8 +66,8 @@ def take_apart(out: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
     return out[:, 0].clone(), out[:, 1 : 1 + first].mT.clone(), out[:, 1 + first :].mT.clone()
 
 
-class Push(torch.autograd.Function):
-    """The op `push`. With `apart` it does the work of `take_apart` too, with no nodes or copies."""
+class JetForward(torch.autograd.Function):
+    """The op `jet_forward`. With `apart` it includes `take_apart`, at no cost in nodes."""
 
     @staticmethod
     def forward(
@@ -81,7 +81,7 @@ class Push(torch.autograd.Function):
     ) -> Any:
         ctx.codes, ctx.plan = codes, plan
         ctx.save_for_backward(coefficients, streams, *tensors)
-        out = ops.call("push", tensors, codes, streams, coefficients, plan)
+        out = ops.call("jet_forward", tensors, codes, streams, coefficients, plan)
         if not apart:
             return out
         # Unlike views, these may be changed in place, which is safe as nothing else reads `out`.
@@ -96,36 +96,36 @@ class Push(torch.autograd.Function):
         coefficients, streams, *tensors = saved
         needed = ctx.needs_input_grad[3:]
         sideways, inward, *wanted = needed
-        # `pull` has no gradient in the coefficients, and takes one cotangent at a time.
+        # `jet_backward` has no gradient in the coefficients, and takes one cotangent at a time.
         if sideways or torch.is_grad_enabled() or is_batched(cotangent):
 
             def by_torch(coefficients: Tensor | None, streams: Tensor, *tensors: Tensor) -> Tensor:
                 products = tuple(zip(plan[2::3], plan[3::3], plan[4::3], strict=True))
                 seeds = Seeds(streams, plan[0], products, coefficients)
-                return reference.push(Layers.from_ops(tensors, codes), seeds)
+                return reference.jet_forward(Layers.from_ops(tensors, codes), seeds)
 
             return None, None, None, *through_torch(by_torch, saved, needed, cotangent)
         flat, pulled = ops.call(
-            "pull", tensors, codes, wanted, inward, streams, coefficients, plan, cotangent
+            "jet_backward", tensors, codes, wanted, inward, streams, coefficients, plan, cotangent
         )
         return None, None, None, None, pulled if inward else None, *spread(flat, tensors, wanted)
 
 
-def _push_with_autograd(
+def _jet_forward_with_autograd(
     tensors: Sequence[Tensor],
     codes: list[int],
     streams: Tensor,
     coefficients: Tensor | None,
     plan: list[int],
 ) -> Tensor:
-    return Push.apply(False, codes, plan, coefficients, streams, *tensors)
+    return JetForward.apply(False, codes, plan, coefficients, streams, *tensors)
 
 
-ops.library.impl("push", _push_with_autograd, "Autograd")
+ops.library.impl("jet_forward", _jet_forward_with_autograd, "Autograd")
 
 
-class Squares(torch.autograd.Function):
-    """The op `squares`, whose forward pass has computed the gradient already."""
+class LossAndGradient(torch.autograd.Function):
+    """The op `loss_and_gradient`, whose forward pass has computed the gradient already."""
 
     @staticmethod
     def forward(
@@ -137,22 +137,17 @@ class Squares(torch.autograd.Function):
     ) -> Tensor:
         ctx.codes, ctx.batches = codes, batches
         ctx.wanted = wanted = list(ctx.needs_input_grad[3:])
-        loss, gradient = ops.call("squares", tensors, codes, wanted, *flattened)
+        loss, gradient = ops.call("loss_and_gradient", tensors, codes, wanted, *flattened)
         ctx.save_for_backward(gradient, *tensors)
         return loss
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.batches is None:  # `DirectLoss` has used the gradient up
-            raise RuntimeError(
-                "Trying to backward through the graph a second time; pass retain_graph=True to "
-                "the first backward()"
-            )
         gradient, *tensors = ctx.saved_tensors
         if torch.is_grad_enabled():
 
             def by_torch(*tensors: Tensor) -> Tensor:
-                return reference.squares(Layers.from_ops(tensors, ctx.codes), ctx.batches)
+                return reference.loss_and_gradient(Layers.from_ops(tensors, ctx.codes), ctx.batches)
 
             return None, None, None, *through_torch(by_torch, tensors, ctx.wanted, cotangent)
         return None, None, None, *spread(gradient * cotangent, tensors, ctx.wanted)

@@ -172,7 +172,7 @@ def _results(
     first = layers.weights[0], layers.biases[0], layers.activations[0]
     streams = reference.features(*first, batch.seeds)
     out = blank(streams)
-    native.push(target, tensors[:2], layers.codes[:1], *rows[:2], plan, out)
+    native.jet_forward(target, tensors[:2], layers.codes[:1], *rows[:2], plan, out)
     yield "first layer", out, streams
 
     r, matrix = reference.jacobian(layers, batch, wanted)
@@ -182,9 +182,11 @@ def _results(
 
     with torch.enable_grad():
         seeds = replace(batch.seeds, streams=batch.seeds.streams.clone().requires_grad_())
-        (pulled,) = torch.autograd.grad(reference.push(layers, seeds), seeds.streams, batch.a[:, 0])
+        (pulled,) = torch.autograd.grad(
+            reference.jet_forward(layers, seeds), seeds.streams, batch.a[:, 0]
+        )
     got, cotangent = (blank(matrix[0, 0]), blank(pulled)), moved.a[:, 0].contiguous()
-    native.pull(target, tensors, layers.codes, wanted, *rows[:2], plan, cotangent, *got)
+    native.jet_backward(target, tensors, layers.codes, wanted, *rows[:2], plan, cotangent, *got)
     yield from zip(("backward", "input gradient"), got, (matrix[:, 0].sum(0), pulled), strict=True)
 
     # With enough copies of the batch, each block adds several tiles to its sums.
@@ -193,7 +195,7 @@ def _results(
     many = [None if tensor is None else torch.cat([tensor] * copies) for tensor in rows]
     sums = copies * r.square().sum(), 2 * copies * torch.einsum("nr,nrp->p", r, matrix)
     got = blank(sums[0]), blank(sums[1])
-    native.squares(target, tensors, layers.codes, wanted, many, plan, *got)
+    native.loss_and_gradient(target, tensors, layers.codes, wanted, many, plan, *got)
     yield from zip(("loss", "gradient"), got, sums, strict=True)
 
 

@@ -17,7 +17,7 @@ from .expansion import Expansion
 from .jets import Axes, Jet, LazyJet, as_axes
 from .nested import Nested
 from .network import Layers
-from .operations import push_apart, require_smooth
+from .operations import jet_forward_apart, require_smooth
 
 Network = Callable[[Tensor], Tensor]
 
@@ -53,7 +53,7 @@ def jet(
     else:
         wanted = [as_axes(axes, inputs, "derivatives") for axes in derivatives]
     if layers and derivatives is None:
-        result = Jet(*push_apart(layers, Seeds.axes(x, pairs), backend))
+        result = Jet(*jet_forward_apart(layers, Seeds.axes(x, pairs), backend))
         result.pairs = pairs
         result.source = lambda axes: jet(net, x, (), backend, derivatives=[axes]).d(*axes)
         return result
@@ -105,9 +105,9 @@ def trace_network(net: Network, x: Tensor, backend: str) -> Trace | str | None:
     return trace_function(lambda x: symbolic_jet(net, x)(()), [x], backend)
 
 
-def complain(reason: str | None, backend: str, x: Tensor) -> None:
+def complain(reason: Trace | str | None, backend: str, x: Tensor) -> None:
     """Warn once that a network runs on torch, or raise if it was to be fused."""
-    if reason:
+    if isinstance(reason, str):
         is_fused(backend, x.device, x.dtype, f"the network {reason}")
 
 

@@ -26,7 +26,11 @@ from .compiler.calculus import below
 from .compiler.trace import Trace, lay_out
 from .jets import Axes
 
-aten = torch.ops.aten
+_ADD, _SLICE, _SELECT = (
+    torch.ops.aten.add.Tensor,
+    torch.ops.aten.slice.Tensor,
+    torch.ops.aten.select.int,
+)
 
 
 def _next(axes: Axes, axis: int) -> Axes:
@@ -93,7 +97,7 @@ class _Carrier(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is aten.add.Tensor:
+        if func is _ADD:
             return cls.of([item for arg in args for item in getattr(arg, "items", ())], args[0])
         zeros = tree_map_only(cls, lambda t: torch.zeros((), dtype=t.dtype, device=t.device), args)
         return func(*zeros, **kwargs or {})  # as when anomaly detection looks for NaN
@@ -165,13 +169,13 @@ def _eager_slope(values: _Values, token: Tensor, cotangents: dict[Axes, Tensor])
     for axis in range(values.trace.inputs[0].shape[1]):
         entries = apply(_Entries, values, [_next(axes, axis) for axes in cotangents], token)
         columns.append(_contract(list(cotangents.values()), entries))
-    return torch.stack(columns, 1)
+    return torch.cat(columns, 1)
 
 
 def _contract(cotangents: Sequence[Tensor], entries: Sequence[Tensor]) -> Tensor:
     products = [c * entry for c, entry in zip(cotangents, entries, strict=True)]
     total = sum(products[1:], products[0])
-    return total[:, 0] if total.shape[1] == 1 else total.sum(1)
+    return total if total.shape[1] == 1 else total.sum(1, keepdim=True)
 
 
 class _Entries(torch.autograd.Function):
@@ -198,14 +202,14 @@ class _Slope(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(token, *cs)
         slope, cs = torch.empty_like(values.trace.inputs[0]), tuple([c.detach() for c in cs])
-        needs = {i: [_next(axes, i) for axes in keys] for i in range(slope.shape[1])}
+        ctx.missing = needs = {i: [_next(axes, i) for axes in keys] for i in range(slope.shape[1])}
         unseen = slope.data  # writes to it do not count as changes to `slope`
 
         def fill(columns: Iterable[int]) -> None:
             columns = [i for i in columns if i in needs]
             values.compute([axes for i in columns for axes in needs[i]])
             for i in columns:
-                unseen[:, i] = _contract(cs, values.get(needs.pop(i)))
+                unseen.narrow(1, i, 1).copy_(_contract(cs, values.get(needs.pop(i))))
 
         fill([i for i, wanted in needs.items() if all(axes in values.known for axes in wanted)])
         return _Columns.of(slope, range(slope.shape[1]), needs, fill)
@@ -219,9 +223,11 @@ class _Slope(torch.autograd.Function):
         # counts even where it is zero.
         columns = list(range(cotangent.shape[1]))
         followed = torch.is_grad_enabled() and cotangent.requires_grad
-        if len(columns) > 1 and not followed and not is_batched(cotangent):
-            columns = [i for i, used in enumerate(cotangent.any(0).tolist()) if used] or [0]
-        factors = [cotangent[:, i, None] for i in columns]
+        costly = ctx.missing or torch.is_grad_enabled()
+        if len(columns) > 1 and costly and not followed and not is_batched(cotangent):
+            used = cotangent.abs().sum(0).tolist()  # much quicker than `any`
+            columns = [i for i in columns if used[i]] or [0]
+        factors = [cotangent.narrow(1, i, 1) for i in columns]
         items, pulled = [], []
         for axes, c, wanted in zip(ctx.keys, cs, ctx.needs_input_grad[3:], strict=True):
             above = [_next(axes, i) for i in columns]
@@ -258,12 +264,12 @@ class _Columns(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, *rest = args
-        if func is aten.slice.Tensor:  # which `cat` takes of each input's gradient, wanted or not
+        if func is _SLICE:  # which `cat` takes of each input's gradient, wanted or not
             defaults: list[Any] = [0, None, None, 1]
             dim, start, end, step = rest + defaults[len(rest) :]
             columns = first.columns[start:end:step] if dim in (1, -1) else first.columns
             return cls.of(func(first.matrix, *rest), columns, first.missing, first.fill)
-        if func is aten.select.int and rest[0] in (1, -1):
+        if func is _SELECT and rest[0] in (1, -1):
             first.fill([first.columns[rest[1]]])
             return func(first.matrix, *rest)
 

@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .backend import check_backend
 from .compiler.recording import Untraceable
-from .compiler.trace import is_symbolic
+from .compiler.trace import Trace, is_symbolic
 from .derivatives import complain, trace_network
 from .expansion import Expansion
 
@@ -80,63 +81,22 @@ def _fused_class(base: Any, backend: str) -> type:
 
 
 def _call(owner: Any, forward: Callable[..., Any], backend: str, args: Any, kwargs: Any) -> Any:
-    given = {**dict(enumerate(args)), **kwargs}
-    tensors = {k: v for k, v in given.items() if isinstance(v, Tensor)}
     mode = getattr(owner, "training", None)
     if (
         not torch.is_grad_enabled()
-        or not tensors
         or torch.compiler.is_compiling()
-        or is_symbolic(next(iter(tensors.values())))
         or _refused.get(owner, ...) == mode
     ):
         return forward(*args, **kwargs)
-
-    like = next(iter(tensors.values()))
-    with torch._C.DisableTorchFunctionSubclass():  # a subclass's labels would not fit the pieces
-        points = {
-            k: v
-            for k, v in tensors.items()
-            if v.is_floating_point() and v.shape[:1] == like.shape[:1]
-        }
-        shapes = [x.shape[1:] for x in points.values()]
-        fits = shapes and shapes != [()] and all(x.ndim in (1, 2) for x in points.values())
-        columns = [x if x.ndim == 2 else x[:, None] for x in points.values()] if fits else []
-        x = (
-            torch.cat(columns, 1)
-            if len(columns) > 1
-            else columns[0].as_subclass(Tensor)
-            if fits
-            else like
-        )
-    layout: list[Any] = []
-
-    def flat(x: Tensor) -> Tensor:
-        """The model as a function of one matrix, to one matrix."""
-        own = {**given, **dict(zip(points, _split(x, shapes), strict=True))}
-        out = forward(*[own.pop(i) for i in range(len(args))], **own)
-        parts = (
-            list(out.values())
-            if type(out) is dict
-            else out
-            if type(out) in (tuple, list)
-            else [out]
-        )
-        if not all(isinstance(part, Tensor) and part.shape[:1] == x.shape[:1] for part in parts):
-            raise Untraceable("returns something other than tensors with a row for each point")
-        layout[:] = (
-            type(out),
-            list(out) if type(out) is dict else None,
-            [p.shape[1:] for p in parts],
-        )
-        parts = [part if part.ndim == 2 else part.reshape(len(x), -1) for part in parts]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-
-    trace = trace_network(flat, x, backend) if fits else "is not called with points [N, D]"
-    if trace is None or isinstance(trace, str):
+    flat = _Flat(forward, args, kwargs)
+    if not flat.points or is_symbolic(like := flat.points[0]):
+        return forward(*args, **kwargs)
+    x = flat.matrix()
+    trace = "is not called with points [N, D]" if x is None else trace_network(flat, x, backend)
+    if x is None or not isinstance(trace, Trace):
         out = forward(*args, **kwargs)  # whose own errors come first
         complain(trace, backend, like)
-        if trace and fits:
+        if trace and x is not None:
             _refused[owner] = mode
         return out
 
@@ -146,12 +106,61 @@ def _call(owner: Any, forward: Callable[..., Any], backend: str, args: Any, kwar
         known.clear()
     foreseen = known.get((site, len(x)), known.get(site, ())) if x.requires_grad else ()
     read = known[site] = known.setdefault((site, len(x)), set())
-    outs = _split(Expansion(trace, x, {(), *foreseen}, read)(()), layout[2])
-    if type(like) is not Tensor and not isinstance(like, nn.Parameter):
-        outs = [out.as_subclass(type(like)) for out in outs]
-    if layout[0] is dict:
-        return dict(zip(layout[1], outs, strict=True))
-    return layout[0](outs) if layout[0] in (tuple, list) else outs[0]
+    return flat.result(Expansion(trace, x, {(), *foreseen}, read)(()))
+
+
+class _Flat:
+    """A call of a model as a function from one matrix to one matrix.
+
+    The points are the floating-point tensors among its arguments that are as long as the first.
+    """
+
+    _arguments: Any
+    _results: Any
+
+    def __init__(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._forward = forward
+        lone = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)  # a pytree is slow
+        self._given, self._arguments = (list(args), None) if lone else tree_flatten((args, kwargs))
+        tensors = {
+            i: v
+            for i, v in enumerate(self._given)
+            if isinstance(v, Tensor) and v.is_floating_point()
+        }
+        count = next(iter(tensors.values())).shape[:1] if tensors else None
+        self._places = [i for i, tensor in tensors.items() if tensor.shape[:1] == count]
+        self.points = [tensors[i] for i in self._places]
+        self._inputs = [x.shape[1:] for x in self.points]
+
+    def matrix(self) -> Tensor | None:
+        """The points side by side. A lone vector would be one point, not a column of them."""
+        if self._inputs == [()] or any(x.ndim not in (1, 2) for x in self.points):
+            return None
+        return _join([x if type(x) is Tensor else x.as_subclass(Tensor) for x in self.points])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        given = list(self._given)
+        for i, piece in zip(self._places, _split(x, self._inputs), strict=True):
+            given[i] = piece
+        args, kwargs = tree_unflatten(given, self._arguments) if self._arguments else (given, {})
+        out = self._forward(*args, **kwargs)
+        parts, self._results = ([out], None) if isinstance(out, Tensor) else tree_flatten(out)
+        if not all(isinstance(part, Tensor) and part.shape[:1] == x.shape[:1] for part in parts):
+            raise Untraceable("returns something other than tensors with a row for each point")
+        self._outputs = [part.shape[1:] for part in parts]
+        return _join(parts)
+
+    def result(self, matrix: Tensor) -> Any:
+        """What the model would have returned, with the class of its points, as torch passes on."""
+        parts, kind = _split(matrix, self._outputs), type(self.points[0])
+        if kind not in (Tensor, nn.Parameter):
+            parts = [part.as_subclass(kind) for part in parts]
+        return parts[0] if self._results is None else tree_unflatten(parts, self._results)
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    columns = [t if t.ndim == 2 else t[..., None].flatten(1) for t in tensors]
+    return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
 
 
 def _split(matrix: Tensor, shapes: list[torch.Size]) -> list[Tensor]:

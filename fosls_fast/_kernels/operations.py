@@ -1,4 +1,4 @@
-"""The kernels' entry points: check the arguments, then run the fused op or its twin."""
+"""The kernels' entry points: check the arguments, then run the fused op or its reference."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from . import cuda, ops, reference
-from .autograd import Push, Squares, apply, flatten, take_apart
+from .autograd import JetForward, LossAndGradient, apply, flatten, take_apart
 from .backend import is_fused
 from .batch import Batch, Seeds
-from .direct import direct
 from .network import Layers, activation_code
 
 
@@ -55,21 +54,23 @@ def _is_traced(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])
 
 
-def push(layers: Layers, seeds: Seeds, backend: str = "auto") -> Tensor:
+def jet_forward(layers: Layers, seeds: Seeds, backend: str = "auto") -> Tensor:
     """The output jet [N, S, O], differentiable in the parameters and the seeds."""
     _check_seeds(layers, seeds)
     if not _is_fused(backend, layers, seeds):
-        return reference.push(layers, seeds)
-    return ops.push(layers.tensors, layers.codes, seeds.streams, seeds.coefficients, seeds.plan)
+        return reference.jet_forward(layers, seeds)
+    return ops.jet_forward(
+        layers.tensors, layers.codes, seeds.streams, seeds.coefficients, seeds.plan
+    )
 
 
-def push_apart(layers: Layers, seeds: Seeds, backend: str) -> tuple[Tensor, Tensor, Tensor]:
-    """`take_apart(push(...))`, in one step of autograd where it can be."""
+def jet_forward_apart(layers: Layers, seeds: Seeds, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    """`take_apart(jet_forward(...))`, in one step of autograd where it can be."""
     _check_seeds(layers, seeds)
     if torch.compiler.is_compiling() or not _is_fused(backend, layers, seeds):
-        return take_apart(push(layers, seeds, backend), seeds.first)
+        return take_apart(jet_forward(layers, seeds, backend), seeds.first)
     inputs = seeds.coefficients, seeds.streams, *layers.tensors
-    return apply(Push, True, layers.codes, seeds.plan, *inputs)
+    return apply(JetForward, True, layers.codes, seeds.plan, *inputs)
 
 
 def features(
@@ -83,19 +84,21 @@ def features(
     return ops.features(layers.tensors, codes, seeds.streams, seeds.coefficients, seeds.plan)
 
 
-def squares(layers: Layers, batches: Sequence[Batch], backend: str = "auto") -> Tensor:
+def loss_and_gradient(layers: Layers, batches: Sequence[Batch], backend: str = "auto") -> Tensor:
     """Σ r² over the rows of all `batches`. One pass gives it and its parameter gradient."""
     for batch in batches:
         _check_batch(layers, batch)
     if not _is_fused(backend, layers, *[batch.seeds for batch in batches]):
-        return reference.squares(layers, batches)
+        return reference.loss_and_gradient(layers, batches)
     rows, plan = flatten(batches)
     if _is_traced(*rows):  # the one-pass kernel differentiates in the parameters alone
-        parts = [b.rows(push(layers, b.seeds, backend)).square().sum() for b in batches]
+        parts = [b.rows(jet_forward(layers, b.seeds, backend)).square().sum() for b in batches]
         return torch.stack(parts).sum()
     if _is_traced(*layers.tensors):
-        return direct(apply(Squares, layers.codes, tuple(batches), (rows, plan), *layers.tensors))
-    return ops.squares(layers.tensors, layers.codes, [False] * len(layers.tensors), rows, plan)[0]
+        return apply(LossAndGradient, layers.codes, tuple(batches), (rows, plan), *layers.tensors)
+    return ops.loss_and_gradient(
+        layers.tensors, layers.codes, [False] * len(layers.tensors), rows, plan
+    )[0]
 
 
 def residuals(layers: Layers, batch: Batch, backend: str = "auto") -> Tensor:

@@ -3,7 +3,7 @@
 A network is `parameters`, each weight followed by its bias if it has one, with the `activations`
 codes. `wanted` flags the parameters to differentiate in. `batches` holds streams, coefficients,
 a and b for each batch, and `plan` holds `Seeds.plan` for each. The extension checks all of it.
-Only `push` is differentiable, by the rule in autograd.py.
+Only `jet_forward` is differentiable, by the rule in autograd.py.
 """
 
 from collections.abc import Callable, Sequence
@@ -55,11 +55,11 @@ def _count(parameters: Tensors, wanted: Flags) -> int:
     return sum([p.numel() for p, want in zip(parameters, wanted, strict=True) if want])
 
 
-def _new_push(parameters: Tensors, activations: Codes, streams: Tensor, *_: Any) -> Tensor:
+def _new_jet_forward(parameters: Tensors, activations: Codes, streams: Tensor, *_: Any) -> Tensor:
     return streams.new_empty(*streams.shape[:2], parameters[-1].shape[0])
 
 
-def _push(
+def _jet_forward(
     parameters: Tensors,
     activations: Codes,
     streams: Tensor,
@@ -67,17 +67,19 @@ def _push(
     plan: Codes,
 ) -> Tensor:
     """The output jet. `features` has an activation for its last layer too."""
-    out = _new_push(parameters, activations, streams)
-    native.push(target(out), parameters, activations, streams, coefficients, plan, out)
+    out = _new_jet_forward(parameters, activations, streams)
+    native.jet_forward(target(out), parameters, activations, streams, coefficients, plan, out)
     return out
 
 
 _JET = "(Tensor[] parameters, int[] activations, Tensor streams, Tensor? coefficients, int[] plan)"
-push = _op(f"push{_JET} -> Tensor", _new_push, differentiable=True)(_push)
-features = _op(f"features{_JET} -> Tensor", _new_push)(_push)
+jet_forward = _op(f"jet_forward{_JET} -> Tensor", _new_jet_forward, differentiable=True)(
+    _jet_forward
+)
+features = _op(f"features{_JET} -> Tensor", _new_jet_forward)(_jet_forward)
 
 
-def _new_pull(
+def _new_jet_backward(
     parameters: Tensors, activations: Codes, wanted: Flags, inward: bool, streams: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor]:
     gradient = streams.new_empty(_count(parameters, wanted))
@@ -85,11 +87,11 @@ def _new_pull(
 
 
 @_op(
-    "pull(Tensor[] parameters, int[] activations, bool[] wanted, bool inward, Tensor streams, "
-    "Tensor? coefficients, int[] plan, Tensor cotangent) -> (Tensor, Tensor)",
-    _new_pull,
+    "jet_backward(Tensor[] parameters, int[] activations, bool[] wanted, bool inward, "
+    "Tensor streams, Tensor? coefficients, int[] plan, Tensor cotangent) -> (Tensor, Tensor)",
+    _new_jet_backward,
 )
-def pull(
+def jet_backward(
     parameters: Tensors,
     activations: Codes,
     wanted: Flags,
@@ -99,15 +101,15 @@ def pull(
     plan: Codes,
     cotangent: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The backward of `push`: the flat parameter gradient and, if `inward`, the streams'."""
-    gradient, pulled = _new_pull(parameters, activations, wanted, inward, streams)
+    """The backward of `jet_forward`: the flat parameter gradient and, if `inward`, the streams'."""
+    gradient, pulled = _new_jet_backward(parameters, activations, wanted, inward, streams)
     inputs = parameters, activations, wanted, streams, coefficients, plan, cotangent
     outputs = gradient, pulled if inward else None
-    native.pull(target(gradient), *inputs, *outputs)
+    native.jet_backward(target(gradient), *inputs, *outputs)
     return gradient, pulled
 
 
-def _new_squares(
+def _new_loss_and_gradient(
     parameters: Tensors, activations: Codes, wanted: Flags, *_: Any
 ) -> tuple[Tensor, Tensor]:
     return parameters[0].new_empty(()), parameters[0].new_empty(_count(parameters, wanted))
@@ -116,13 +118,15 @@ def _new_squares(
 _ROWS = "(Tensor[] parameters, int[] activations, bool[] wanted, Tensor?[] batches, int[] plan)"
 
 
-@_op(f"squares{_ROWS} -> (Tensor, Tensor)", _new_squares)
-def squares(
+@_op(f"loss_and_gradient{_ROWS} -> (Tensor, Tensor)", _new_loss_and_gradient)
+def loss_and_gradient(
     parameters: Tensors, activations: Codes, wanted: Flags, batches: Optionals, plan: Codes
 ) -> tuple[Tensor, Tensor]:
     """Σ r² and its flat gradient."""
-    loss, gradient = _new_squares(parameters, activations, wanted)
-    native.squares(target(loss), parameters, activations, wanted, batches, plan, loss, gradient)
+    loss, gradient = _new_loss_and_gradient(parameters, activations, wanted)
+    native.loss_and_gradient(
+        target(loss), parameters, activations, wanted, batches, plan, loss, gradient
+    )
     return loss, gradient
 
 

@@ -60,7 +60,7 @@ def _sweep(layers: Layers, seeds: Seeds, h: Tensor) -> tuple[list[Tensor], list[
     return entering, leaving
 
 
-def push(layers: Layers, seeds: Seeds) -> Tensor:
+def jet_forward(layers: Layers, seeds: Seeds) -> Tensor:
     return _sweep(layers, seeds, seeds.streams)[1][-1]
 
 
@@ -71,12 +71,12 @@ def features(weight: Tensor, bias: Tensor | None, activation: str, seeds: Seeds)
 
 @torch.no_grad()
 def residuals(layers: Layers, batch: Batch) -> Tensor:
-    return batch.rows(push(layers, batch.seeds))
+    return batch.rows(jet_forward(layers, batch.seeds))
 
 
-def squares(layers: Layers, batches: Sequence[Batch]) -> Tensor:
+def loss_and_gradient(layers: Layers, batches: Sequence[Batch]) -> Tensor:
     zero = layers.weights[0].new_zeros(())
-    return sum([b.rows(push(layers, b.seeds)).square().sum() for b in batches], zero)
+    return sum([b.rows(jet_forward(layers, b.seeds)).square().sum() for b in batches], zero)
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import Layers, Seeds, features, push
+from .._kernels import Layers, Seeds, features, jet_forward
 
 
 class Modes(Protocol):
@@ -57,7 +57,7 @@ class Patch:
         sines, *others = weights.split(sizes)
         last = sines.reshape(self.outputs, len(self.phases), -1).mT.flatten(0, 1)
         network = Layers((self.frequencies, last), (self.phases, None), ("sin",))
-        result = push(network, self._seeds(x, derivatives)).unflatten(2, (self.outputs, -1))
+        result = jet_forward(network, self._seeds(x, derivatives)).unflatten(2, (self.outputs, -1))
         for modes, amplitudes in zip(self.modes, others, strict=True):
             result = result + modes.combine(x, amplitudes, derivatives)
         return result

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._kernels import Batch, Jet, Layers, Seeds, push
+from .._kernels import Batch, Jet, Layers, Seeds, jet_forward
 from .derivatives import Pairs
 from .rows import Rows
 
@@ -100,4 +100,4 @@ def as_jet(streams: Tensor, axes: int) -> Jet:
 def compose(layers: Layers, inputs: Jet, pairs: Pairs, backend: str = "auto") -> Jet:
     """The jet of net(m(p)), given the jet `inputs` of m; both are float64 on the CPU."""
     seeds = as_seeds(inputs, pairs).to(layers.dtype, layers.device)
-    return as_jet(push(layers, seeds, backend).to("cpu", torch.float64), seeds.first)
+    return as_jet(jet_forward(layers, seeds, backend).to("cpu", torch.float64), seeds.first)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._kernels import Jet, Layers, Seeds, first_tensor, push
+from .._kernels import Jet, Layers, Seeds, first_tensor, jet_forward
 from .._kernels.network import ACTIVATIONS
 from .._lsq.derivatives import derive
 from .._lsq.streams import compose
@@ -84,7 +84,7 @@ class TrainedField(Field):
     def _outputs(self, points: Tensor) -> Tensor:
         inputs = self.trial.feed(points)
         if layers := Layers.of(self.network):
-            return push(layers, Seeds.values(inputs))[:, 0]
+            return jet_forward(layers, Seeds.values(inputs))[:, 0]
         return outputs(self.network, inputs)
 
     def _jet(self, points: Tensor) -> Jet:

@@ -14,7 +14,16 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from .._kernels import Batch, Jet, Pointwise, Seeds, batch_rows, jacobian, push, squares
+from .._kernels import (
+    Batch,
+    Jet,
+    Pointwise,
+    Seeds,
+    batch_rows,
+    jacobian,
+    jet_forward,
+    loss_and_gradient,
+)
 from .._lsq.derivatives import derive
 from .._lsq.rows import linearise, zero_jet
 from .._lsq.streams import as_jet, as_seeds, compress, join, structure
@@ -113,7 +122,9 @@ class Linear(_Library):
     def rows(self, subject: Subject, index: Index) -> Tensor:
         batches = self._chosen(subject.place, index)
         if layers := subject.layers:
-            return _cat([batch.rows(push(layers, batch.seeds, self.backend)) for batch in batches])
+            return _cat(
+                [batch.rows(jet_forward(layers, batch.seeds, self.backend)) for batch in batches]
+            )
         return _cat([self._pointwise(subject, batch).rows() for batch in batches])
 
     def squares(self, subject: Subject, index: Index, weights: Tensor) -> Squares:
@@ -121,8 +132,10 @@ class Linear(_Library):
         if not subject.layers:
             return [self._pointwise(subject, batch) for batch in batches]
         if weights.numel() == 1:
-            return squares(subject.layers, batches, self.backend) * weights.reshape(())
-        return squares(subject.layers, [b.times(weights.sqrt()) for b in batches], self.backend)
+            return loss_and_gradient(subject.layers, batches, self.backend) * weights.reshape(())
+        return loss_and_gradient(
+            subject.layers, [b.times(weights.sqrt()) for b in batches], self.backend
+        )
 
     def jacobian(
         self, subject: Subject, index: Index, parameters: Sequence[Tensor]
@@ -164,7 +177,7 @@ class Nonlinear(_Library):
     def _jet(self, subject: Subject, inputs: Jet) -> Jet:
         seeds = self._seeds(subject, inputs)
         if subject.layers:
-            out = push(subject.layers, seeds, self.backend)
+            out = jet_forward(subject.layers, seeds, self.backend)
         else:
             out = self._streams(subject, seeds).rows().unflatten(1, (-1, self.outputs))
         return as_jet(out.to("cpu", torch.float64), seeds.first)

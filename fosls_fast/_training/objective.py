@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from .._kernels import Batch, Network, squares, sum_squares
+from .._kernels import Batch, Network, loss_and_gradient, sum_squares
 from .._kernels.nested import gradients
 from .._lsq.streams import join, structure
 from . import library_terms
@@ -65,7 +65,7 @@ class Objective:
         ]
         if subject.layers and weighing.linear:
             return self.ranks.total(
-                _add(parts, squares(subject.layers, weighing.batches(), self.backend))
+                _add(parts, loss_and_gradient(subject.layers, weighing.batches(), self.backend))
             )
         return self.ranks.total(_add(parts))
 

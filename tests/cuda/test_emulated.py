@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import torch
 
-from fosls_fast._kernels import MLP, Batch, Layers, Seeds, features, push, squares
+from fosls_fast._kernels import MLP, Batch, Layers, Seeds, features, jet_forward, loss_and_gradient
 from fosls_fast._kernels.network import ACTIVATIONS
 
 from ..kernels import test_tracing
@@ -14,7 +14,7 @@ from ..kernels.test_operations import check
 from ..kernels.truth import (
     assert_agree,
     gradient,
-    nested_push,
+    nested_jet_forward,
     nested_rows,
     random_batch,
     random_case,
@@ -39,7 +39,7 @@ def launch_of(gpu, widths, points, dtype, **structure):
     """The fused kernel's launch for one step on an H100, which is not run."""
     gpu.card.multiprocessors, gpu.card.idle, gpu.card.launches = 132, True, 0
     case = shaped_case(widths, points, **structure).to(dtype)
-    squares(case.layers, [case.batch], "fused")
+    loss_and_gradient(case.layers, [case.batch], "fused")
     assert gpu.card.launches == 3
     return gpu.card.log[1]
 
@@ -78,7 +78,7 @@ def test_each_number_of_streams_in_registers(trusted, activation, first, second)
     width = 20 if (first + second) % 2 else 40
     case = shaped_case([3, width, 17, 10], 70, activation, first=first, second=second, terms=3)
     case, exact = case.to(F32), case.to(F64)
-    loss = squares(case.layers, [case.batch], "fused")
+    loss = loss_and_gradient(case.layers, [case.batch], "fused")
     exact_loss = nested_rows(exact.net, exact.batch).square().sum()
     assert_agree(loss, exact_loss)
     assert_agree(gradient(loss, trained(case.net)), gradient(exact_loss, trained(exact.net)))
@@ -136,14 +136,14 @@ def test_many_batches_and_tiles_repeat_bit_for_bit(dtype):
     batches.insert(8, case.batch)  # the second launch has more blocks than the first and third
     exact = case.to(F64).net
     exact_loss = sum(nested_rows(exact, batch.to(F64)).square().sum() for batch in batches)
-    losses = [squares(case.layers, batches, "fused") for _ in range(2)]
+    losses = [loss_and_gradient(case.layers, batches, "fused") for _ in range(2)]
     gradients = [gradient(loss, trained(case.net)) for loss in losses]
     assert_agree(losses[0], exact_loss)
     assert_agree(gradients[0], gradient(exact_loss, trained(exact)))
     assert torch.equal(*losses) and torch.equal(*gradients)
     with torch.no_grad():
-        assert_agree(squares(case.layers, batches, "fused"), exact_loss)
-    assert squares(case.layers, [], "fused") == 0
+        assert_agree(loss_and_gradient(case.layers, batches, "fused"), exact_loss)
+    assert loss_and_gradient(case.layers, [], "fused") == 0
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -153,7 +153,7 @@ def test_features(trusted, activation):
     exact.net.append(ACTIVATIONS[activation]())
     for case in cases:
         out = features(*case.layers.parameters, activation, case.batch.seeds, "fused")
-        assert_agree(out, nested_push(exact.net, exact.batch.seeds))
+        assert_agree(out, nested_jet_forward(exact.net, exact.batch.seeds))
 
 
 def long_sum_error(terms):
@@ -162,7 +162,7 @@ def long_sum_error(terms):
     for parameter in net.parameters():
         parameter.data.uniform_(0.5, 1)
     x = torch.rand(32, 1)
-    out = push(Layers.of(net), Seeds.values(x), "fused")[:, 0]
+    out = jet_forward(Layers.of(net), Seeds.values(x), "fused")[:, 0]
     return (out / net.double()(x.double()) - 1).abs().max() / torch.finfo(F32).eps
 
 
@@ -183,7 +183,7 @@ def test_nan_reaches_only_its_own_point(trusted, allow_tf32, bits, tf32, engine)
     trusted.card.multiprocessors = 1
     layers, x = Layers.of(MLP([2, 20, 20, 1], "relu")), torch.randn(500, 2)
     x.view(torch.int32)[3, 0] = bits
-    out = push(layers, Seeds.values(x), "fused")
+    out = jet_forward(layers, Seeds.values(x), "fused")
     assert out.isnan().nonzero()[:, 0].tolist() == [3]
 
 
@@ -196,7 +196,7 @@ def test_workspace_does_not_grow_with_the_points(trusted, monkeypatch):
         batch = Batch(Seeds(empty(points, 3, 2), 2), empty(points, 1, 3, 1), empty(points, 1))
         with monkeypatch.context() as patch:
             patch.setattr(torch, "empty", lambda n, **kind: sizes.append(n) or empty(n, **kind))
-            squares(layers, [batch] * batches, "fused")
+            loss_and_gradient(layers, [batch] * batches, "fused")
         return sum(sizes)
 
     deep = [2, *[128] * 10, 1]

@@ -99,7 +99,9 @@ def test_capture_needs_a_warm_up(trusted):
 
 def test_launches_take_the_current_stream(trusted):
     trusted.stream = 0x7F12_3456_7890
-    operations.squares(Layers.of(MLP([2, 5, 1])), [random_batch(3, 2, 1)], "fused").backward()
+    operations.loss_and_gradient(
+        Layers.of(MLP([2, 5, 1])), [random_batch(3, 2, 1)], "fused"
+    ).backward()
     assert trusted.card.launches == 3
     assert {launch.stream for launch in trusted.card.log} == {trusted.stream}
 
@@ -123,11 +125,13 @@ def test_compiled_graphs_make_the_trial_when_they_run(gpu):
 def test_limits_are_refused_on_both_sides(trusted, layers, structure, limit):
     net, batch = Layers.of(MLP([2] * (layers + 1))), random_batch(1, 2, 2, **structure)
     with pytest.raises(ValueError, match=limit):
-        operations.squares(net, [batch], "fused")
+        operations.loss_and_gradient(net, [batch], "fused")
     with FakeTensorMode(), torch.device("cuda"), pytest.raises(RuntimeError, match=limit):
         net = Layers([torch.ones(2, 2)] * layers, [None] * layers, ["tanh"] * (layers - 1))
         count, products = batch.seeds.streams.shape[1], batch.seeds.products
-        operations.push(net, Seeds(torch.ones(1, count, 2), batch.seeds.first, products), "fused")
+        operations.jet_forward(
+            net, Seeds(torch.ones(1, count, 2), batch.seeds.first, products), "fused"
+        )
 
 
 def test_cuda_tensors_reach_the_cards(monkeypatch):

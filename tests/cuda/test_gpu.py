@@ -9,7 +9,7 @@ import torch
 from cases import CASES
 
 import fosls_fast as ff
-from fosls_fast._kernels import backend, cuda, squares
+from fosls_fast._kernels import backend, cuda, loss_and_gradient
 
 from ..kernels import test_jet
 from ..kernels.test_operations import check
@@ -57,11 +57,14 @@ def test_several_tiles_for_each_block(depth, width, dtype):
     source = shaped_case([2, *[width] * depth, 3], 20_001)
     case, exact = source.to(dtype, DEVICE), source.to(F64, DEVICE)
     first, again = (
-        step(lambda _: squares(case.layers, [case.batch], "fused"), case.net) for _ in "12"
+        step(lambda _: loss_and_gradient(case.layers, [case.batch], "fused"), case.net)
+        for _ in "12"
     )
-    twin = step(lambda _: squares(exact.layers, [exact.batch], "reference"), exact.net)
-    assert_agree(first[:1], twin[:1])
-    assert_agree(first[1:], twin[1:])
+    reference = step(
+        lambda _: loss_and_gradient(exact.layers, [exact.batch], "reference"), exact.net
+    )
+    assert_agree(first[:1], reference[:1])
+    assert_agree(first[1:], reference[1:])
     assert torch.equal(first, again)
 
 

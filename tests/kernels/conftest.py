@@ -8,7 +8,7 @@ from .truth import CARDS
 
 @pytest.fixture(params=[*backend.INSTRUCTION_SETS, *CARDS, "reference"])
 def engine(request, monkeypatch):
-    """The `backend=` argument, with each instruction set forced in turn, then the twin.
+    """The `backend=` argument, with each instruction set forced in turn, then the reference.
 
     For each engine of each GPU, that GPU is the default device during the test.
     """

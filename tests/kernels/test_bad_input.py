@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fosls_fast as ff
-from fosls_fast._kernels import Batch, Layers, Seeds, backend, gram, ops, squares
+from fosls_fast._kernels import Batch, Layers, Seeds, backend, gram, loss_and_gradient, ops
 from fosls_fast._kernels.autograd import flatten
 
 from .truth import random_batch, shaped_case
@@ -66,8 +66,8 @@ def test_seeds_and_batches():
         (lambda: Seeds(streams, 2, ((3, 1, 1),), torch.ones(5, 2)), "coefficients"),
         (lambda: Batch(good.seeds, good.a[:4], good.b), "a must have shape"),
         (lambda: Batch(good.seeds, good.a, good.b.double()), "b must be torch.float32"),
-        (lambda: squares(layers, [good]), "the rows need 3"),
-        (lambda: squares(layers, [random_batch(5, 3, 1)]), "the points have 3"),
+        (lambda: loss_and_gradient(layers, [good]), "the rows need 3"),
+        (lambda: loss_and_gradient(layers, [random_batch(5, 3, 1)]), "the points have 3"),
         (lambda: gram(torch.ones(3, 2), torch.ones(3, 3)), r"out \[P, P\]"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -82,12 +82,12 @@ def valid_calls():
     seeds, cotangent, new = [*rows[:2], plan], torch.ones(7, 4, 3), torch.zeros
     common = [tensors, codes, wanted, rows, plan]
     return {
-        "push": ([tensors, codes, *seeds], [tensors, codes, *seeds, new(7, 4, 3)]),
-        "pull": (
+        "jet_forward": ([tensors, codes, *seeds], [tensors, codes, *seeds, new(7, 4, 3)]),
+        "jet_backward": (
             [tensors, codes, wanted, True, *seeds, cotangent],
             [tensors, codes, wanted, *seeds, cotangent, new(33), new(7, 4, 2)],
         ),
-        "squares": (common, [*common, new(()), new(33)]),
+        "loss_and_gradient": (common, [*common, new(()), new(33)]),
         "jacobian": (common, [*common, new(7, 2), new(7, 2, 33)]),
         "gram": ([new(9, 4), new(4, 4)], [new(9, 4), new(4, 4)]),
     }
@@ -109,7 +109,9 @@ def spoiled(value):
             yield from ([*value[:i], other, *value[i + 1 :]] for other in others)
 
 
-@pytest.mark.parametrize("name", ["push", "pull", "squares", "jacobian", "gram"])
+@pytest.mark.parametrize(
+    "name", ["jet_forward", "jet_backward", "loss_and_gradient", "jacobian", "gram"]
+)
 def test_the_extension_refuses_every_spoiled_argument(name):
     function, arguments = getattr(backend.native, name), valid_calls()[name][1]
     target = backend.target(torch.zeros(1))
@@ -121,9 +123,9 @@ def test_the_extension_refuses_every_spoiled_argument(name):
 
 
 def test_the_extension_refuses_a_strided_output():
-    *inputs, out = valid_calls()["push"][1]
+    *inputs, out = valid_calls()["jet_forward"][1]
     with pytest.raises(ValueError, match="out must be contiguous"):
-        backend.native.push(backend.target(out), *inputs, torch.zeros(1).expand_as(out))
+        backend.native.jet_forward(backend.target(out), *inputs, torch.zeros(1).expand_as(out))
 
 
 def test_the_extension_checks_its_target():
@@ -135,10 +137,14 @@ def test_the_extension_checks_its_target():
         ((name, lambda size: allocate(1 << 60)), "memory"),
     ]:
         with pytest.raises((ValueError, RuntimeError), match=message):
-            backend.native.squares((*target, *rest), *valid_calls()["squares"][1])
+            backend.native.loss_and_gradient(
+                (*target, *rest), *valid_calls()["loss_and_gradient"][1]
+            )
 
 
-@pytest.mark.parametrize("name", ["push", "pull", "squares", "jacobian", "gram"])
+@pytest.mark.parametrize(
+    "name", ["jet_forward", "jet_backward", "loss_and_gradient", "jacobian", "gram"]
+)
 def test_the_ops_survive_mismatched_tensors(name):
     draw, refused = random.Random(0), 0
 

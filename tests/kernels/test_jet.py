@@ -1,4 +1,4 @@
-"""`ff.jet` and `squares` as citizens of torch."""
+"""`ff.jet` and `loss_and_gradient` as citizens of torch."""
 
 import copy
 import sys
@@ -10,7 +10,7 @@ from torch import nn
 from torch.func import functional_call, hessian, jacrev, vmap
 
 import fosls_fast as ff
-from fosls_fast._kernels import Batch, Layers, Seeds, backend, ops, push, squares
+from fosls_fast._kernels import Batch, Layers, Seeds, backend, jet_forward, loss_and_gradient, ops
 from fosls_fast._kernels.autograd import flatten
 
 from .truth import assert_agree, gradient, nested_rows, shaped_case, trained
@@ -78,7 +78,7 @@ def test_hessian_of_squares_with_tied_weights():
     case.net[4].weight = case.net[2].weight
     products = []
     for loss in (
-        squares(case.layers, [case.batch]),
+        loss_and_gradient(case.layers, [case.batch]),
         nested_rows(case.net, case.batch).square().sum(),
     ):
         slope = gradient(loss, trained(case.net), create_graph=True)
@@ -90,18 +90,20 @@ def test_squares_is_differentiable_in_its_rows():
     case = shaped_case([2, 6, 1], 9).to(torch.float64)
     inputs = [tensor.requires_grad_() for tensor in flatten([case.batch])[0]] + trained(case.net)
     exact = nested_rows(case.net, case.batch).square().sum()
-    assert_agree(gradient(squares(case.layers, [case.batch]), inputs), gradient(exact, inputs))
+    assert_agree(
+        gradient(loss_and_gradient(case.layers, [case.batch]), inputs), gradient(exact, inputs)
+    )
 
 
 def test_gradients_accumulate_and_a_graph_can_be_reused():
     case = shaped_case([2, 6, 1], 9).to(torch.float64)
     exact = gradient(nested_rows(case.net, case.batch).square().sum(), trained(case.net))
-    loss = squares(case.layers, [case.batch])
+    loss = loss_and_gradient(case.layers, [case.batch])
     loss.backward(retain_graph=True)
     loss.backward()
     assert_agree(torch.cat([p.grad.flatten() for p in case.net.parameters()]), 2 * exact)
     with torch.no_grad():
-        assert torch.equal(squares(case.layers, [case.batch]), loss)
+        assert torch.equal(loss_and_gradient(case.layers, [case.batch]), loss)
 
 
 def test_a_parameter_changed_before_backward_is_an_error():
@@ -118,7 +120,7 @@ class Step(nn.Module):
         self.net, self.batch = case.net, case.batch
 
     def forward(self, x):
-        return burgers(self.net, x) + squares(Layers.of(self.net), [self.batch])
+        return burgers(self.net, x) + loss_and_gradient(Layers.of(self.net), [self.batch])
 
 
 def step_and_gradient():
@@ -160,7 +162,7 @@ def test_distributed_data_parallel_sees_the_gradients(tmp_path, monkeypatch):
     assert_agree(torch.cat([p.grad.flatten() for p in step.parameters()]), 2 * expected)
 
 
-def test_torch_func_takes_the_twin(monkeypatch):
+def test_torch_func_takes_the_reference(monkeypatch):
     monkeypatch.setattr(backend, "_warned", set())
     step, x, expected = step_and_gradient()
     with pytest.warns(UserWarning, match="torch.func"):
@@ -176,17 +178,20 @@ def test_opcheck(dtype):
     rows, plan = flatten([case.batch])
     seeds = rows[0].clone().requires_grad_(), rows[1], plan
     for op, arguments in [
-        (ops.push, (tensors, codes, *seeds)),
+        (ops.jet_forward, (tensors, codes, *seeds)),
         (ops.features, (tensors[:2], codes, *seeds)),
-        (ops.pull, (tensors, codes, wanted, True, *seeds, torch.randn(7, 4, 3, dtype=dtype))),
-        (ops.squares, (tensors, codes, wanted, rows, plan)),
+        (
+            ops.jet_backward,
+            (tensors, codes, wanted, True, *seeds, torch.randn(7, 4, 3, dtype=dtype)),
+        ),
+        (ops.loss_and_gradient, (tensors, codes, wanted, rows, plan)),
         (ops.jacobian, (tensors, codes, wanted, rows, plan)),
         (ops.gram, (torch.randn(9, 4, dtype=dtype), torch.zeros(4, 4, dtype=dtype))),
     ]:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 
-def test_other_dtypes_warn_once_and_take_the_twin(monkeypatch):
+def test_other_dtypes_warn_once_and_take_the_reference(monkeypatch):
     monkeypatch.setattr(backend, "_warned", set())
     net, x = ff.MLP([3, 8, 1]).bfloat16(), points().bfloat16()
     with pytest.warns(UserWarning, match="not torch.bfloat16") as caught:
@@ -210,7 +215,7 @@ def test_workspace_does_not_grow_with_the_points(monkeypatch):
     layers = Layers.of(ff.MLP([1, 16, 16, 1]))
     for count in (50_000, 5_000_000):
         x = torch.ones(count, 1)
-        squares(layers, [Batch(Seeds.values(x), x[:, :, None, None], x)]).backward()
+        loss_and_gradient(layers, [Batch(Seeds.values(x), x[:, :, None, None], x)]).backward()
     assert sizes[0] == sizes[1]
 
 
@@ -218,4 +223,4 @@ def test_mlp_is_an_ordinary_sequential():
     net, x = ff.MLP(np.array([3, 8, 8, 2]), "silu").double(), points()
     assert torch.equal(net[2:](net[:2](x)), net(x))
     assert Layers.of(net).parameters == tuple(net.parameters())
-    assert_agree(push(Layers.of(copy.deepcopy(net)), Seeds.values(x))[:, 0], net(x))
+    assert_agree(jet_forward(Layers.of(copy.deepcopy(net)), Seeds.values(x))[:, 0], net(x))

@@ -1,4 +1,4 @@
-"""Each operation against float64 nested autograd, on every instruction set and on the twin."""
+"""Each operation against float64 nested autograd, on every instruction set and on the reference."""
 
 from dataclasses import replace
 
@@ -13,9 +13,9 @@ from fosls_fast._kernels import (
     features,
     gram,
     jacobian,
-    push,
+    jet_forward,
+    loss_and_gradient,
     residuals,
-    squares,
 )
 from fosls_fast._kernels.network import ACTIVATIONS
 
@@ -23,7 +23,7 @@ from .truth import (
     Case,
     assert_agree,
     gradient,
-    nested_push,
+    nested_jet_forward,
     nested_rows,
     random_batch,
     random_case,
@@ -32,12 +32,14 @@ from .truth import (
 )
 
 
-def check_push(case, exact, engine):
+def check_jet_forward(case, exact, engine):
     cotangent = torch.randn(*exact.batch.seeds.streams.shape[:2], exact.layers.outputs)
     results = []
     for c in (case, exact):
         seeds = replace(c.batch.seeds, streams=c.batch.seeds.streams.detach().requires_grad_())
-        out = push(c.layers, seeds, engine) if c is case else nested_push(c.net, seeds)
+        out = (
+            jet_forward(c.layers, seeds, engine) if c is case else nested_jet_forward(c.net, seeds)
+        )
         scalar = (out * cotangent.to(out)).sum()
         pulled = gradient(scalar, [seeds.streams], retain_graph=True)
         results.append((out, pulled, gradient(scalar, trained(c.net))))
@@ -49,7 +51,7 @@ def check_rows(case, exact, engine):
     rows = nested_rows(exact.net, exact.batch)
     assert_agree(residuals(case.layers, case.batch, engine), rows)
 
-    loss, exact_loss = squares(case.layers, [case.batch], engine), rows.square().sum()
+    loss, exact_loss = loss_and_gradient(case.layers, [case.batch], engine), rows.square().sum()
     assert_agree(loss, exact_loss)
     expected = gradient(3 * exact_loss, trained(exact.net), retain_graph=True)
     assert_agree(gradient(3 * loss, trained(case.net)), expected)
@@ -64,7 +66,7 @@ def check_rows(case, exact, engine):
 
 def check(case, dtype, engine):
     case, exact = case.to(dtype), case.to(torch.float64)
-    check_push(case, exact, engine)
+    check_jet_forward(case, exact, engine)
     check_rows(case, exact, engine)
 
 
@@ -111,7 +113,7 @@ def test_strided_tensors(dtype, engine):
     old = case.batch.seeds
     seeds = Seeds(strided(old.streams), old.first, old.products, strided(old.coefficients))
     case.batch = Batch(seeds, strided(case.batch.a), strided(case.batch.b))
-    check_push(case, exact, engine)
+    check_jet_forward(case, exact, engine)
     check_rows(case, exact, engine)
 
 
@@ -125,7 +127,9 @@ def test_several_batches_on_threads(threads, dtype, engine, set_threads):
     case, exact = source.to(dtype), source.to(torch.float64)
     batches = [source.batch, *others]
     exact_loss = sum(nested_rows(exact.net, b.to(torch.float64)).square().sum() for b in batches)
-    losses = [squares(case.layers, [b.to(dtype) for b in batches], engine) for _ in range(2)]
+    losses = [
+        loss_and_gradient(case.layers, [b.to(dtype) for b in batches], engine) for _ in range(2)
+    ]
     gradients = [gradient(loss, trained(case.net)) for loss in losses]
     assert_agree(losses[0], exact_loss)
     assert_agree(gradients[0], gradient(exact_loss, trained(exact.net)))
@@ -135,7 +139,9 @@ def test_several_batches_on_threads(threads, dtype, engine, set_threads):
 def test_float32_sums_stay_accurate_over_many_points():
     source = shaped_case([1, 4, 1], 1, first=0, second=0, rows=1)
     copies = 1 << 21  # equal terms are the worst case: their rounding errors do not cancel
-    loss = squares(source.layers, [source.batch[torch.zeros(copies, dtype=torch.int64)]], "fused")
+    loss = loss_and_gradient(
+        source.layers, [source.batch[torch.zeros(copies, dtype=torch.int64)]], "fused"
+    )
     exact = source.to(torch.float64)
     exact_loss = copies * nested_rows(exact.net, exact.batch).square().sum()
     assert_agree(loss, exact_loss)
@@ -149,7 +155,7 @@ def test_features(activation, dtype, engine):
     out = features(*case.layers.parameters, activation, case.batch.seeds, engine)
     exact.net.append(ACTIVATIONS[activation]())
     assert not out.requires_grad
-    assert_agree(out, nested_push(exact.net, exact.batch.seeds))
+    assert_agree(out, nested_jet_forward(exact.net, exact.batch.seeds))
 
 
 @pytest.mark.parametrize(

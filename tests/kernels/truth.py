@@ -16,7 +16,7 @@ CARDS = [
 ]
 
 
-def nested_push(net, seeds):
+def nested_jet_forward(net, seeds):
     """Each stream by the chain rule, from the network's own gradient and Hessian."""
     streams = seeds.streams
     x = streams[:, 0] if streams.requires_grad else streams[:, 0].clone().requires_grad_()
@@ -38,7 +38,7 @@ def nested_push(net, seeds):
 
 
 def nested_rows(net, batch):
-    return torch.einsum("nrso,nso->nr", batch.a, nested_push(net, batch.seeds)) - batch.b
+    return torch.einsum("nrso,nso->nr", batch.a, nested_jet_forward(net, batch.seeds)) - batch.b
 
 
 def trained(net):

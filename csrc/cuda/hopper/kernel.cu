@@ -80,9 +80,9 @@ class Tile : public Ends<float, true> {
   // What this tile reads after its forward sweep, and the seeds of the block's next.
   FOSLS_DEVICE void prefetch_rows() const {
     const Index size = extent_.count * stage(last()).outputs;
-    if (job_.operation == Operation::pull) {
+    if (job_.operation == Operation::jet_backward) {
       prefetch(job_.cotangent + start() * size, extent_.points * size);
-    } else if (job_.operation == Operation::squares) {
+    } else if (job_.operation == Operation::loss_and_gradient) {
       const Index row = start() * part_.residuals, rows = extent_.points * part_.residuals;
       prefetch(part_.a + row * size, rows * size), prefetch(part_.b + row, rows);
     }
@@ -140,7 +140,7 @@ class Tile : public Ends<float, true> {
       }
       z = weights.times<kExact>(operand(l % 2));
     }
-    if (job_.operation != Operation::pull) {
+    if (job_.operation != Operation::jet_backward) {
       contract(thin(true), h, operand(l % 2),
                [&](int row, int o, float value) { write_output(row, o, value); });
       __syncthreads();

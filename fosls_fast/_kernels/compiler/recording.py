@@ -33,6 +33,8 @@ class StandIn(Tensor):
 
     number: int
     computed: Computed
+    # Plain attributes, which the recorder need not be asked for.
+    shape = ndim = dtype = device = None  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, like: Tensor, device: torch.device, number: int) -> StandIn:
@@ -45,6 +47,7 @@ class StandIn(Tensor):
                 requires_grad=like.is_floating_point(),
             )
         self.number, self.computed = number, Computed(number)
+        self.__dict__.update(shape=like.shape, ndim=like.ndim, dtype=like.dtype, device=device)
         return self
 
     def __init__(self, *_: Any) -> None:
@@ -116,7 +119,7 @@ def _methods(names: str) -> set[Any]:
 
 
 _QUERIES = _methods(
-    "shape size dim ndim ndimension numel __len__ dtype device is_cuda is_cpu is_floating_point "
+    "size dim ndimension numel __len__ is_cuda is_cpu is_floating_point "
     "is_complex is_nested is_sparse layout requires_grad is_contiguous get_device"
 )
 _ARITHMETIC = _methods(
@@ -127,6 +130,7 @@ _INDEXING = _methods("__getitem__ __setitem__ index_select")
 _FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full}
 _CASTS = _methods("to float double type type_as cpu cuda")
 _IGNORED = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+_SPECIAL = _QUERIES | _CASTS | _IGNORED | {Tensor.__invert__}
 _PLAIN = {
     int,
     float,
@@ -159,6 +163,10 @@ def substitute(value: Any, tensor: Callable[[Any], Any]) -> Any:
         return value
     kind, *items = value
     return kind([substitute(item, tensor) for item in items])
+
+
+def _counts_points(args: Any) -> bool:
+    return POINTS in (args[0] if isinstance(args[0], Sequence) else args)
 
 
 def _slice(items: list[Any]) -> slice:
@@ -207,19 +215,16 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
-        if StandIn not in types:
-            if func not in _FACTORIES or not args:
-                return func(*args, **kwargs or {})
-            if POINTS not in (args[0] if isinstance(args[0], Sequence) else args):
-                return func(*args, **kwargs or {})
+        if StandIn not in types and not (func in _FACTORIES and args and _counts_points(args)):
+            return func(*args, **kwargs or {})
+        if func not in _SPECIAL:
+            return self.note(func, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             if func in _QUERIES:
                 return func(*args, **kwargs or {})
-            if func in _IGNORED:
-                return args[0]
             if func in _CASTS:
                 return self._cast(func, args, kwargs or {})
-            return self.note(torch.logical_not if func is Tensor.__invert__ else func, args, kwargs)
+            return args[0] if func in _IGNORED else self.note(torch.logical_not, args)
 
     def marker(self, func: Any, *args: Any) -> Tensor:
         """Record one of this module's functions."""

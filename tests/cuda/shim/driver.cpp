@@ -85,11 +85,11 @@ bool run(const Kernels<T>& kernels, bool tf32, int points, int count, std::vecto
 
   std::deque<std::vector<char>> workspaces;
   const Context context{allocate, &workspaces, 1, nullptr, 0, nullptr, tf32};
-  kernels.push(context, {net.layers, 1, 0}, seeds, output(points * count * widths[1]));
-  kernels.push(context, net, seeds, output(points * count * out));
-  kernels.pull(context, net, seeds, input(points * count * out), output(parameters),
-               output(points * count * in));
-  kernels.squares(context, net, batches, 2, output(1), output(parameters));
+  kernels.jet_forward(context, {net.layers, 1, 0}, seeds, output(points * count * widths[1]));
+  kernels.jet_forward(context, net, seeds, output(points * count * out));
+  kernels.jet_backward(context, net, seeds, input(points * count * out), output(parameters),
+                       output(points * count * in));
+  kernels.loss_and_gradient(context, net, batches, 2, output(1), output(parameters));
   kernels.jacobian(context, net, batches[0], output(points * rows),
                    output(points * rows * parameters));
   const Program program = every_step(widths[1]);
