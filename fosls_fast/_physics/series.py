@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,10 @@ class Series:
         c = chebyshev.chebder(self.coefficients.numpy(), scl=scale, axis=axis)
         return replace(self, coefficients=torch.from_numpy(c))
 
+    @cached_property
+    def gradient(self) -> list[Series]:
+        return [self.derivative(axis) for axis in range(len(self.lo))]
+
     def _values(self, x: Tensor) -> Tensor:
         c = self.coefficients
         unit = 2 * (x.detach().numpy() - self.lo) / np.subtract(self.hi, self.lo) - 1
@@ -93,5 +98,5 @@ class _Evaluate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        slopes = [_Evaluate.apply(x, ctx.series.derivative(i)) for i in range(x.shape[1])]
+        slopes = [_Evaluate.apply(x, derivative) for derivative in ctx.series.gradient]
         return torch.stack([(cotangent * slope).sum(1) for slope in slopes], 1), None

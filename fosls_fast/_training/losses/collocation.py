@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._physics.ansatz import Trial
 from ..._physics.inputs import is_box
+from ..._physics.units import Units
 from ..._problems.geometry import Facet
 from ..._problems.geometry.rules import groups, pick, sobol
 from ..._problems.points import Grid, Sampler, Side, is_count
@@ -17,93 +19,147 @@ from ..._problems.problems import Problem
 from ..._problems.subdomains import Subdomains
 
 
+class Group(NamedTuple):
+    """The points [N, D] of one term, each with its `mass` [N] in the mean of its kind."""
+
+    points: Tensor
+    normals: Tensor  # [N, d] on a surface, and otherwise [N, 0]
+    mass: Tensor
+
+    @staticmethod
+    def even(points: Tensor, normals: Tensor | None = None) -> Group:
+        normals = points[:, :0] if normals is None else normals
+        return Group(points, normals, points.new_ones(len(points)))
+
+
 class Points(NamedTuple):
     """One draw. Subdomains go by their numbers, and an interface's normals leave the first."""
 
-    interior: list[Tensor]
-    sides: dict[tuple[int, str], Side]
-    interfaces: dict[tuple[int, int], Side]
-    initial: list[Tensor]
+    interior: dict[int, Group]
+    sides: dict[tuple[int, str], Group]  # those with a term; like sides go by the first's name
+    interfaces: dict[tuple[int, int], Group]
+    initial: dict[int, Group]
+    boundary: Tensor  # all the points of all sides
 
 
 @dataclass(frozen=True, eq=False)
 class Collocation:
-    """Draws `points` and `boundary_points` as a loss takes them, and initial ones if `initial`.
+    """Draws `points` and `boundary_points`, as a loss takes them, for what `trial` does not meet.
 
     With materials, a count is shared half by size and half evenly, so that a thin layer has many.
+    `units` are those of a scaled loss; without them every point has the same mass.
     """
 
     problem: Problem
     subdomains: Subdomains
     sampler: Sampler
+    trial: Trial
+    units: Units | None
     points: Any
     boundary_points: Any
-    initial: bool
 
     def draw(self, seed: int) -> Points:
-        problem, sampler, edge = self.problem, self.sampler, self.boundary_points
-        several = len(self.subdomains) > 1
-        points = sampler.interior(self.points, seed)
-        n, columns = points.shape
-        if several and is_count(self.points):
-            interior = self._spread(n, seed, timed=problem.duration is not None)
-        else:
-            interior = self._split(points, "points")
+        problem, edge = self.problem, self.boundary_points
+        interior = self._interior(seed)
+        n, columns = sum(len(g.points) for g in interior.values()), interior[0].points.shape[1]
         usual = max(2 * len(problem.boundary), round(2 * columns * n ** (1 - 1 / columns)))
         if edge is None:
             edge = self.points if isinstance(self.points, Grid) and is_box(problem) else usual
-        sides = {
-            (k, name): Side(side.points[index], side.normals[index])
-            for name, side in sampler.boundary(edge, seed).items()
-            for k, index in groups(self.locate(side.points))
-        }
-        interfaces, initial = {}, []
-        if several:
-            faces: dict[Any, Facet] = self.subdomains.faces
-            inner = {key: face for key, face in faces.items() if isinstance(key[1], int)}
-            interfaces = self._on(inner, usual * len(inner) // 2, seed)
-            if is_count(edge):
-                outer = {key: face for key, face in faces.items() if key not in inner}
-                sides = self._on(outer, max(int(edge), len(outer)), seed)
-        if self.initial:
-            start = sampler.initial(edge, usual, seed)
-            if several and is_count(edge):
-                drawn = self._spread(len(start), seed, timed=False)
-                initial = [torch.nn.functional.pad(x, (0, 1)) for x in drawn]
-            else:
-                initial = self._split(start, "boundary_points at t = 0")
-        return Points(interior, sides, interfaces, initial)
+        sides = self._sides(edge, seed)
+        boundary = torch.cat([interior[0].points[:0], *(g.points for g in sides.values())])
+        sides = {key: group for key, group in sides.items() if key[1] not in self.trial.meets}
+        covered = {*self.trial.meets, *(name for _, name in sides)}
+        if missing := [name for name in problem.boundary if name not in covered]:
+            raise ValueError(
+                f"boundary_points has no point on {missing}, whose conditions would be ignored"
+            )
+        inner = self._faces(int)
+        interfaces = self._on(inner, usual * len(inner) // 2, seed) if inner else {}
+        wanted = problem.duration is not None and "initial" not in self.trial.meets
+        initial = self._initial(edge, usual, seed) if wanted else {}
+        kinds = [self._weighed(kind) for kind in (interior, sides, interfaces, initial)]
+        return Points(kinds[0], self._joined(kinds[1]), kinds[2], kinds[3], boundary)
 
-    def locate(self, points: Tensor) -> np.ndarray:
+    def _interior(self, seed: int) -> dict[int, Group]:
+        points = self.sampler.interior(self.points, seed)
+        if is_count(self.points) and len(self.subdomains) > 1:
+            drawn = enumerate(self._spread(len(points), seed))
+            return {k: Group.even(self.sampler.with_times(x, seed)) for k, x in drawn}
+        if is_count(self.points) and self.trial.inputs is not None:
+            self.trial.inputs.crowd(points)
+        return self._split(points, "points")
+
+    def _sides(self, wanted: Any, seed: int) -> dict[tuple[int, str], Group]:
+        sides: dict[str, Side] = self.sampler.boundary(wanted, seed)
+        if is_count(wanted) and len(self.subdomains) > 1:
+            faces = self._faces(str)
+            return self._on(faces, max(int(wanted), len(faces)), seed)
+        return {
+            (k, name): Group.even(side.points[index], side.normals[index])
+            for name, side in sides.items()
+            for k, index in groups(self._locate(side.points))
+        }
+
+    def _initial(self, wanted: Any, usual: int, seed: int) -> dict[int, Group]:
+        points = self.sampler.initial(wanted, usual, seed)
+        if is_count(wanted) and len(self.subdomains) > 1:
+            drawn = enumerate(self._spread(len(points), seed))
+            return {k: Group.even(torch.from_numpy(np.pad(x, ((0, 0), (0, 1))))) for k, x in drawn}
+        return self._split(points, "boundary_points at t = 0")
+
+    def _weighed(self, kind: dict[Any, Group]) -> dict[Any, Group]:
+        """Masses that sum to 1. Scaled, a short side counts as much as a long one, since it may be
+        all that holds u, and early times count as if the clock had drawn them."""
+        total, weighed = sum(len(group.points) for group in kind.values()), {}
+        for key, group in kind.items():
+            mass = group.mass
+            if self.units is not None and self.problem.duration is not None:
+                mass = mass * self.units.importance(group.points[:, -1])
+            share = len(mass) / total if self.units is None else 1 / len(kind)
+            weighed[key] = group._replace(mass=mass * (share / mass.sum()))
+        return weighed
+
+    def _joined(self, sides: dict[tuple[int, str], Group]) -> dict[tuple[int, str], Group]:
+        """One group for a subdomain's sides with the same condition, as each term costs a call."""
+        first: dict[int, str] = {}
+        alike: dict[tuple[int, str], list[Group]] = {}
+        for (k, name), group in sides.items():
+            name = first.setdefault(id(self.problem.boundary[name]), name)
+            alike.setdefault((k, name), []).append(group)
+        return {key: Group(*map(torch.cat, zip(*each, strict=True))) for key, each in alike.items()}
+
+    def _locate(self, points: Tensor) -> np.ndarray:
         return self.subdomains.locate(points[:, : self.problem.dimension].numpy())
 
-    def _split(self, points: Tensor, name: str) -> list[Tensor]:
+    def _split(self, points: Tensor, name: str) -> dict[int, Group]:
         if len(self.subdomains) == 1:
-            return [points]
-        found = self.locate(points)
-        for k in sorted(set(range(len(self.subdomains))) - set(found.tolist())):
-            region = self.subdomains.regions[k]
-            where = f"materials[{region - 1}]" if region else "the background material"
-            raise ValueError(
-                f"{name} has no point in a piece of {where}; add some, or give a count"
-            )
-        return [points[index] for _, index in groups(found)]
+            return {0: Group.even(points)}
+        split = {k: Group.even(points[index]) for k, index in groups(self._locate(points))}
+        for k, region in enumerate(self.subdomains.regions):
+            if k not in split:
+                where = f"materials[{region - 1}]" if region else "the background material"
+                raise ValueError(f"{name} has no point in a piece of {where}; add some")
+        return split
 
-    def _spread(self, n: int, seed: int, timed: bool) -> list[Tensor]:
+    def _spread(self, n: int, seed: int) -> list[np.ndarray]:
         counts = _shares(n, np.array([w.sum() for _, w in self.subdomains.rules]), "points")
-        drawn = [self.subdomains.sample(k, count, seed + k) for k, count in enumerate(counts)]
-        return [self.sampler.with_times(x, seed) if timed else torch.from_numpy(x) for x in drawn]
+        return [self.subdomains.sample(k, count, seed + k) for k, count in enumerate(counts)]
 
-    def _on(self, faces: dict[Any, Facet], n: int, seed: int) -> dict[Any, Side]:
+    def _faces(self, kind: type) -> dict[Any, Facet]:
+        """The subdomains' faces on sides (str) or on interfaces (int), if there are several."""
+        faces = self.subdomains.faces if len(self.subdomains) > 1 else {}
+        return {key: face for key, face in faces.items() if isinstance(key[1], kind)}
+
+    def _on(self, faces: dict[Any, Facet], n: int, seed: int) -> dict[Any, Group]:
         """n points of the faces' rules, chosen by their weights."""
         counts = _shares(n, np.array([face.w.sum() for face in faces.values()]), "boundary_points")
-        sides = {}
+        drawn = {}
         for j, (key, face) in enumerate(faces.items()):
             even = (np.arange(counts[j]) + sobol(1, 1, seed + j).item()) / counts[j]
             index = pick(face.w, even)[0]
             points = self.sampler.with_times(face.x[index], seed + j)
-            sides[key] = Side(points, torch.from_numpy(face.normal[index]))
-        return sides
+            drawn[key] = Group.even(points, torch.from_numpy(face.normal[index]))
+        return drawn
 
 
 def _shares(n: int, sizes: np.ndarray, name: str) -> list[int]:

@@ -27,7 +27,7 @@ from ..._problems.conductivity import Conductivity, is_nonlinear
 from ..._problems.data import At, Nonlinear, evaluate, on_cpu
 from ..._problems.geometry import Box, Layout
 from ..._problems.geometry.rules import groups
-from ..._problems.points import Sampler, Side, is_count
+from ..._problems.points import Sampler
 from ..._problems.problems import Diffusion, Heat, Problem
 from ..._problems.subdomains import Subdomains
 from ..._results.field import Field, Residuals
@@ -37,11 +37,11 @@ from .. import solver
 from ..terms import Function, Subject, Term, UserTerm
 from . import custom
 from .base import Loss
-from .collocation import Collocation
+from .collocation import Collocation, Group
 from .lumped import lumped_units
 from .model import Model, Part
 
-Rows = Callable[..., Tensor]  # of (at, block of the points, a jet of the fields of each part)
+Rows = Callable[..., Tensor]  # of (at, normals, a jet of the fields of each part)
 MAX_FANS = 16
 MAX_SUBDOMAINS = 32  # each takes outputs of its own
 CONDITIONS = 4.0  # the weight of a scaled condition's mean square against the interior's
@@ -220,9 +220,9 @@ class ProblemLoss(Loss):
         self.outputs = parts[-1].columns.stop
         self._undrawn = copy.copy(self)  # for solutions to keep, without the rows' gigabytes
         self._undrawn.residuals, self._undrawn._weights = {}, {}
-        initial = isinstance(problem, Heat) and "initial" not in self._trial.meets
+        units = self._units if self.scaled else None
         self._collocation = Collocation(
-            problem, self._subdomains, self._sampler, points, boundary_points, initial
+            problem, self._subdomains, self._sampler, self._trial, units, points, boundary_points
         )
         self._draw(0)
 
@@ -249,36 +249,18 @@ class ProblemLoss(Loss):
         return self._trial.feed(points)
 
     def _terms(self, seed: int) -> list[Term | UserTerm]:
-        problem, parts, drawn = self.problem, self._parts, self._collocation.draw(seed)
-        if is_count(self._collocation.points) and self._trial.inputs is not None:
-            self._trial.inputs.crowd(drawn.interior[0])
-        self.points = torch.cat(drawn.interior) if len(parts) > 1 else drawn.interior[0]
-        self.boundary_points = torch.cat(
-            [self.points[:0], *(s.points for s in drawn.sides.values())]
-        )
-        penalised = [name for name in problem.boundary if name not in self._trial.meets]
-        if missing := [name for name in penalised if all(name != key[1] for key in drawn.sides)]:
-            raise ValueError(
-                f"boundary_points has no point on {missing}, whose conditions would be ignored"
-            )
+        parts, drawn, conditions = self._parts, self._collocation.draw(seed), self.problem.boundary
+        self.points, self.boundary_points = _all_points(drawn.interior), drawn.boundary
         if drawn.initial:
-            self.initial_points = torch.cat(drawn.initial)
-        interior = [self._interior(*pair) for pair in zip(parts, drawn.interior, strict=True)]
-        kinds = [
-            [term for term in interior if term is not None],
-            [
-                self._side(parts[k], problem.boundary[name], side)
-                for (k, name), side in drawn.sides.items()
-                if name in penalised
-            ],
-            [self._interface(parts[a], parts[b], at) for (a, b), at in drawn.interfaces.items()],
-            [self._initial(*pair) for pair in zip(parts, drawn.initial, strict=False)],
+            self.initial_points = _all_points(drawn.initial)
+        terms = [term for k, at in drawn.interior.items() if (term := self._interior(parts[k], at))]
+        terms += [
+            self._side(parts[k], conditions[name], at) for (k, name), at in drawn.sides.items()
         ]
-        terms: list[Term | UserTerm] = []
-        for kind in kinds:
-            # Scaled, a short side counts as much as a long one: it may be all that holds u.
-            sizes = [1 if self.scaled else len(term.points) for term in kind]
-            terms += [replace(t, share=n / sum(sizes)) for t, n in zip(kind, sizes, strict=True)]
+        terms += [
+            self._interface(parts[a], parts[b], at) for (a, b), at in drawn.interfaces.items()
+        ]
+        terms += [self._initial(parts[k], at) for k, at in drawn.initial.items()]
         return [*terms, *self._own_terms(seed, {name for term in terms for name in term.names})]
 
     def _own_terms(self, seed: int, taken: set[str]) -> list[UserTerm]:
@@ -300,61 +282,57 @@ class ProblemLoss(Loss):
         return terms if plain else [replace(term, backend="reference") for term in terms]
 
     def _terms_at(self, x: Any) -> Sequence[tuple[Term | UserTerm, Any]]:
-        points, terms = self._sampler.given(x, "x"), []
-        for k, index in groups(
-            self._subdomains.locate(points[:, : self.problem.dimension].numpy())
-        ):
-            terms.append((self._interior(self._parts[k], points[index], even=True), index))
-        own = (
-            custom.terms_at(self.residuals, self.objective.terms, points) if self.residuals else ()
-        )
-        return [*[(term, index) for term, index in terms if term is not None], *own]
+        points, terms = self._sampler.given(x, "x"), list[tuple[Term | UserTerm, Any]]()
+        found = self._subdomains.locate(points[:, : self.problem.dimension].numpy())
+        for k, index in groups(found):
+            if term := self._interior(self._parts[k], Group.even(points[index])):
+                terms.append((term, index))
+        if self.residuals:
+            terms += custom.terms_at(self.residuals, self.objective.terms, points)
+        return terms
 
     def _term(
         self,
         names: tuple[str, ...],
-        points: Tensor,
+        group: Group,
         parts: Sequence[Part],
         rows: Rows,
         linear: bool,
         pairs: Pairs = (),
-        even: bool = False,
     ) -> Term:
-        """The term for rows [N] or [N, R]. Unless `even`, early times get their due weight."""
-        problem, units = self.problem, self._units
-        factor = points.new_full((1,), 1 / units.spread if self.scaled else 1.0)
-        if self.scaled and problem.duration is not None and not even:
-            factor = factor * units.importance(points[:, -1]).sqrt()
-        factor = factor.expand(len(points))[:, None]
+        """The term for rows [N] or [N, R]."""
+        problem, units, (points, normals, mass) = self.problem, self._units, group
+        factor = (mass / mass.mean()).sqrt()[:, None] / (units.spread if self.scaled else 1.0)
 
         def of_network(block: Any) -> Function:
             at = located(problem, points[block], units.offset)
             lifts = [part.lift(points[block], pairs) for part in parts]
 
             def function(jet: Jet) -> Tensor:
-                result = rows(at, block, *(lift(jet) for lift in lifts))
+                result = rows(at, normals[block], *(lift(jet) for lift in lifts))
                 return result.reshape(len(at.x), -1) * factor[block]
 
             return function
 
-        return Term(names, points, of_network, pairs, linear, self._defaults.get(names[0], 1.0))
+        weight = self._defaults.get(names[0], 1.0)
+        return Term(names, points, of_network, pairs, linear, weight, mass.sum().item())
 
-    def _interior(self, part: Part, points: Tensor, even: bool = False) -> Term | None:
+    def _interior(self, part: Part, group: Group) -> Term | None:
         if (equation := self._equation(part)) is None:
             return None
         (names, rows, pairs), medium = equation, part.medium
         linear = not (is_nonlinear(medium.conductivity) or isinstance(medium.source, Nonlinear))
-        return self._term(names, points, [part], lambda at, _, j: rows(at, j), linear, pairs, even)
+        return self._term(names, group, [part], lambda at, _, j: rows(at, j), linear, pairs)
 
     def _has_linear_flux(self, part: Part) -> bool:
         law = self._law(part)
         return law is None or not is_nonlinear(law)
 
-    def _side(self, part: Part, condition: Condition, side: Side) -> Term:
+    def _side(self, part: Part, condition: Condition, group: Group) -> Term:
         dirichlet = isinstance(condition, Dirichlet)
 
-        def rows(at: At, block: Any, jet: Jet) -> Tensor:
-            u, normals = jet.value[:, 0], side.normals[block]
+        def rows(at: At, normals: Tensor, jet: Jet) -> Tensor:
+            u = jet.value[:, 0]
             inflow = u if dirichlet else (self._flux(part, at, jet) * normals).sum(1)
             if not self.scaled:
                 return residuals.misfit(condition, at, u, inflow)[0]
@@ -364,31 +342,29 @@ class ProblemLoss(Loss):
             return residuals.boundary(condition, at, u, inflow, length, part.units.flux_scale(at.x))
 
         linear = dirichlet or (self._has_linear_flux(part) and not isinstance(condition, Radiation))
-        return self._term(("boundary",), side.points, [part], rows, linear)
+        return self._term(("boundary",), group, [part], rows, linear)
 
-    def _interface(self, a: Part, b: Part, face: Side) -> Term:
+    def _interface(self, a: Part, b: Part, group: Group) -> Term:
         """The jumps in u and in the normal flux. The side that carries heat off more easily
         decides how much a jump in the flux changes u."""
 
-        def rows(at: At, block: Any, left: Jet, right: Jet) -> Tensor:
-            flux = ((self._flux(a, at, left) - self._flux(b, at, right)) * face.normals[block]).sum(
-                1
-            )
+        def rows(at: At, normals: Tensor, left: Jet, right: Jet) -> Tensor:
+            flux = ((self._flux(a, at, left) - self._flux(b, at, right)) * normals).sum(1)
             if self.scaled:
                 flux = flux * torch.minimum(*(p.reach(at) / p.units.conductivity for p in (a, b)))
             return torch.stack([left.value[:, 0] - right.value[:, 0], flux], 1)
 
         linear = self._has_linear_flux(a) and self._has_linear_flux(b)
-        return self._term(("interface",), face.points, [a, b], rows, linear)
+        return self._term(("interface",), group, [a, b], rows, linear)
 
-    def _initial(self, part: Part, points: Tensor) -> Term:
+    def _initial(self, part: Part, group: Group) -> Term:
         assert isinstance(self.problem, Heat)
         initial = self.problem.initial
 
-        def rows(at: At, block: Any, jet: Jet) -> Tensor:
+        def rows(at: At, normals: Tensor, jet: Jet) -> Tensor:
             return jet.value[:, 0] - evaluate(initial, "initial", At(at.x))
 
-        return self._term(("initial",), points, [part], rows, linear=True)
+        return self._term(("initial",), group, [part], rows, linear=True)
 
 
 def require_kind(problem: Any, kinds: tuple[type[Problem], ...], name: str) -> None:
@@ -409,6 +385,10 @@ def _require_repeating(problem: Problem, subdomains: Subdomains) -> None:
                         f"different pieces of material meet across the Periodic side {side!r}, "
                         "which one network cannot join; use solve"
                     )
+
+
+def _all_points(kind: dict[int, Group]) -> Tensor:
+    return torch.cat([group.points for group in kind.values()]) if len(kind) > 1 else kind[0].points
 
 
 def _quickest(units: Sequence[Units]) -> Units:

@@ -111,7 +111,7 @@ class Sketched(GaussNewton):
                 self._c = c * 3 ** (attempt - 1)
                 return False
             overfitted = True
-        self._c = c * 3**ATTEMPTS
+        self._c = 3 * c  # and no more: if rounding hid the gain, shorter steps are no remedy
         return False
 
     def _propose(self, sketch: _Sketch, factor: Tensor, momentum: float) -> tuple[Tensor, Tensor]:
