@@ -7,6 +7,7 @@ import cases
 import pytest
 import torch
 from manufactured import error
+from networks import PINNS
 
 import fosls_fast as ff
 from fosls_fast._training.methods import base, marquardt, sketched
@@ -121,6 +122,14 @@ def test_a_large_network_trains_to_the_solution(net_for):
     assert error(loss.solution(net), case) < 2e-4
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "iterations", "target"), [("N4", 120, 1e-4), ("N5-fourier", 35, 1e-2)])
+def test_usual_networks(name, iterations, target):
+    pinn = PINNS[name]()
+    ff.train(pinn.net, pinn.loss(), iterations)
+    assert pinn.error() < target
+
+
 def test_a_million_parameters(net_for):
     loss = ff.ResidualLoss({"fit": ff.Residual(lambda x, j: j.value - x.exp(), X, linear=True)})
     history = ff.train(net_for(loss, 1000, 1000).float(), loss, 6)
@@ -163,7 +172,7 @@ def test_max_seconds_holds_within_an_iteration(hidden, monkeypatch, net_for):
     monkeypatch.setattr(base, "ENTRIES", 1)
     monkeypatch.setattr(time, "perf_counter", lambda: len(blocks))
     monkeypatch.setattr(loss.objective, "jacobian", lambda *a: blocks.append(1) or jacobian(*a))
-    history = ff.train(net, loss, max_seconds=2.5)
+    history = ff.train(net, loss, max_seconds=2.5, damping=1.0)
     assert (history.reason, history.seconds, len(history.losses)) == ("max_seconds", 3, 1)
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
 

@@ -13,10 +13,15 @@ step, which carries what earlier samples found, as in SPRING (Goldshlager et al.
 A step is taken only if it lowers the loss at all points. One that fails on its own sample was too
 long, and λ rises. One that gains on its sample but not elsewhere had too few points, and the sample
 grows. Raising λ for both, as the classical rule would, shrinks the steps to nothing.
+
+Training begins with L-BFGS, for as long as that is quick. Gradients fit the smooth part of a
+solution first, whereas Gauss-Newton uses rough features as readily as smooth ones, and from a cold
+start on random Fourier features it never recovers from that.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import NamedTuple
 
@@ -24,6 +29,7 @@ import torch
 from torch import Tensor
 
 from ..._kernels import gram
+from ..._kernels.nested import gradients
 from .base import GaussNewton, factorise, solve
 
 MOMENTUM = 0.9  # μ
@@ -34,6 +40,8 @@ GROWTH = 1.3  # of the sample, after a step that gained under half as much elsew
 ATTEMPTS = 8  # dampings tried on one sketch, and sketches tried before training has stalled
 # The least and the most directions. Below the least, a step's time is Python's.
 CPU_LIMITS, GPU_LIMITS = (256, 2048), (1024, 8192)
+BURST = 12  # steps of L-BFGS in one iteration; they go on while a burst halves the loss
+FEW = 768  # the points of each term that a burst sees
 MOST_ROWS = 16  # for each of the most directions, which bounds the memory
 
 
@@ -63,7 +71,7 @@ class Sketched(GaussNewton):
         if fresh:
             self._limits = CPU_LIMITS if self.device.type == "cpu" else GPU_LIMITS
             self._directions = self._sample = float(self._limits[0])
-            self._velocity = torch.zeros_like(self.theta)
+            self._velocity, self._cold = torch.zeros_like(self.theta), self.damping is None
             # λ = c · loss bounds a step by 1/(2√c), whatever the units of the residuals.
             self._c = 0.1 if self.damping is None else self.damping / (self.value or 1.0)
             # The loss is in the seed so that a second call of `train` draws afresh.
@@ -72,6 +80,8 @@ class Sketched(GaussNewton):
             self._own = torch.Generator(self.device).manual_seed(seed + 1 + self.ranks.rank)
 
     def step(self) -> bool:
+        if self._cold and self._warm_up():
+            return True
         for _ in range(ATTEMPTS):
             if self._descend(self._sketch()):
                 self.damping = self._c * self.value
@@ -79,6 +89,38 @@ class Sketched(GaussNewton):
             self._velocity.zero_()
             self._sample *= GROWTH**2
         return False
+
+    def _warm_up(self) -> bool:
+        """A burst of L-BFGS on a sample; False if it did not lower the loss at all points."""
+        theta, before, objective = self.theta.clone(), self.value, self.loss.objective
+        few = {
+            k: torch.randperm(len(r), generator=self._own, device=self.device)[:FEW].sort()[0]
+            for k, r in enumerate(self.rows)
+            if len(r)
+        }
+
+        @torch.enable_grad()
+        def closure() -> Tensor:
+            self.check_time()
+            self.move(theta)
+            sums = theta.new_zeros(1 + len(theta))
+            try:
+                for k, index in few.items():
+                    part = objective.squares(self.net, k, index) * (len(self.rows[k]) / len(index))
+                    sums += self.flat([part, *gradients(part, self.parameters)])
+            except ValueError:  # the step left the range in which nonlinear data are defined
+                sums[0] = math.inf
+            sums = self.ranks.add(sums) / before  # its tolerances are absolute
+            if not sums.isfinite().all():
+                raise FloatingPointError
+            theta.grad = sums[1:]
+            return sums[0]
+
+        with contextlib.suppress(FloatingPointError):
+            torch.optim.LBFGS([theta], max_iter=BURST, line_search_fn="strong_wolfe").step(closure)
+        better = self.improves(theta.detach())
+        self._cold = self.value < before / 2
+        return better
 
     def _descend(self, sketch: _Sketch) -> bool:
         """Try steps of rising damping on one sketch."""
