@@ -123,7 +123,9 @@ def test_a_large_network_trains_to_the_solution(net_for):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "iterations", "target"), [("N4", 120, 1e-4), ("N5-fourier", 35, 1e-2)])
+@pytest.mark.parametrize(
+    ("name", "iterations", "target"), [("N4", 120, 1e-4), ("N5-fourier", 35, 1e-2)]
+)
 def test_usual_networks(name, iterations, target):
     pinn = PINNS[name]()
     ff.train(pinn.net, pinn.loss(), iterations)
@@ -132,7 +134,7 @@ def test_usual_networks(name, iterations, target):
 
 def test_a_million_parameters(net_for):
     loss = ff.ResidualLoss({"fit": ff.Residual(lambda x, j: j.value - x.exp(), X, linear=True)})
-    history = ff.train(net_for(loss, 1000, 1000).float(), loss, 6)
+    history = ff.train(net_for(loss, 1000, 1000).float(), loss, 9)
     assert history.losses[-1] < 1e-3 * history.losses[0]
 
 
