@@ -11,7 +11,7 @@ namespace {
 
 // A map runs each instruction on this many rows before the next: enough to repay its decoding, and
 // few enough for the temporaries to stay in the first-level cache.
-constexpr int kMapRows = 1536 / (kRowVectors * kVectorBytes);
+constexpr int kMapRows = 3072 / (kRowVectors * kVectorBytes);
 
 template <class T>
 struct Cursor {
@@ -21,8 +21,15 @@ struct Cursor {
 
 template <class T, int kOp, int>
 struct Loop {
+  static constexpr Op op = Op(kOp - 1);
+
   static void run(T k, Vector<T>* to, const Cursor<T> (&from)[3], int rows) {
-    constexpr Op op = Op(kOp - 1);
+    // The factor is mostly 1, and multiplying by it would take as long as the rest.
+    if (arity(op) > 1 && op < Op::select && k == 1) return loop(1, to, from, rows);
+    loop(k, to, from, rows);
+  }
+
+  static FOSLS_INLINE void loop(T k, Vector<T>* to, const Cursor<T> (&from)[3], int rows) {
     Cursor<T> a = from[0], b = from[1], c = from[2];
     do {
       Vector<T> v[kRowVectors];

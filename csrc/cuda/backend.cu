@@ -246,6 +246,7 @@ void run(const Context& context, const Program& program, const Operands<T>& oper
   // Small blocks hide each other's waits, and large ones finish a lone tile sooner.
   const Index tiles = divide_up(operands.points, kPoints);
   int each = int(std::min<Index>(most_warps<T>(true) / 4, divide_up(tiles, card.multiprocessors)));
+  // TUNE
   if (const char* forced = std::getenv("FOSLS_EACH")) each = std::min(each, std::atoi(forced));
   const int warps = most_warps<T>(true) / each;
   // Half of a multiprocessor's memory is left to cache the arenas.

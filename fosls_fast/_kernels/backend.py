@@ -31,14 +31,14 @@ instruction_set = os.environ.get("FOSLS_FAST_ISA") or next(iter(INSTRUCTION_SETS
 _warned: set[str] = set()
 
 
-def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def _obstacle(device: torch.device, dtype: torch.dtype, programs: bool = False) -> str | None:
     """Why the fused kernels cannot take tensors of this kind."""
     if _MISSING:
         return _MISSING
     if dtype not in (torch.float32, torch.float64):
         return f"they take float32 and float64, not {dtype}"
     if device.type == "cuda":
-        return cards.obstacle(device, dtype)
+        return cards.obstacle(device, dtype, programs)
     if device.type != "cpu":
         return f"there are none for {device.type} devices"
     if instruction_set not in INSTRUCTION_SETS:
@@ -62,12 +62,16 @@ def check_backend(backend: str) -> str:
 
 
 def is_fused(
-    backend: str, device: torch.device, dtype: torch.dtype, obstacle: str | None = None
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    obstacle: str | None = None,
+    programs: bool = False,
 ) -> bool:
     """Whether a call takes the fused kernels. `obstacle` is the caller's own reason not to."""
     if check_backend(backend) == "reference":
         return False
-    obstacle = transform() or obstacle or _obstacle(device, dtype)
+    obstacle = transform() or obstacle or _obstacle(device, dtype, programs)
     if obstacle is None:
         return True
     message = f"the fused kernels cannot run: {obstacle}"
@@ -85,10 +89,10 @@ def is_fused(
 _allocate_on_cpu = partial(torch.empty, dtype=torch.uint8, device=torch.device("cpu"))
 
 
-def target(like: torch.Tensor) -> tuple[Any, ...]:
+def target(like: torch.Tensor, programs: bool = False) -> tuple[Any, ...]:
     """Where the extension is to run: see `Target` in csrc/bindings.cpp."""
     if like.is_cuda:
-        return cards.target(like)
+        return cards.target(like, programs)
     return instruction_set, _allocate_on_cpu, torch.get_num_threads(), 0, False
 
 

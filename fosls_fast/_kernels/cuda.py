@@ -42,9 +42,11 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     engine: str  # "fma", "mma" (tensor cores) or "wgmma" (those of compute capability 9.0)
     tf32: bool = False  # one TF32 term to a product, not three
+    programs: bool = False  # the interpreter, not the kernels for perceptrons
 
     def __str__(self) -> str:
-        return f"{self.engine}{' in TF32' * self.tf32} for {self.dtype} on {self.device}"
+        kernel = f"{'programs by ' * self.programs}{self.engine}{' in TF32' * self.tf32}"
+        return f"{kernel} for {self.dtype} on {self.device}"
 
 
 def excess(layers: Layers, jets: Sequence[Seeds]) -> str | None:
@@ -68,7 +70,9 @@ class Cards:
         self.verdicts: dict[Variant, str | None] = {}
         self._capabilities: dict[torch.device, tuple[int, int]] = {}
 
-    def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
+    def obstacle(
+        self, device: torch.device, dtype: torch.dtype, programs: bool = False
+    ) -> str | None:
         """Why the kernels cannot take tensors of this kind."""
         if not self.built:
             return "they were built without CUDA; reinstall with nvcc 12.1 or later on the PATH"
@@ -77,27 +81,27 @@ class Cards:
         # A graph that is being traced cannot hold the check; `target` makes it when the graph runs.
         if torch.compiler.is_compiling():
             return None
-        return self._verdict(self.variant(device, dtype))
+        return self._verdict(self.variant(device, dtype, programs))
 
-    def target(self, like: Tensor) -> tuple[Any, ...]:
+    def target(self, like: Tensor, programs: bool = False) -> tuple[Any, ...]:
         """Where the extension is to run: see `Target` in csrc/bindings.cpp."""
-        variant = self.variant(like.device, like.dtype)
+        variant = self.variant(like.device, like.dtype, programs)
         if refusal := self._verdict(variant):
             raise RuntimeError(f"the fused kernels cannot run: {refusal}. Pass backend='reference'")
         return _target(variant)
 
-    def variant(self, device: torch.device, dtype: torch.dtype) -> Variant:
+    def variant(self, device: torch.device, dtype: torch.dtype, programs: bool = False) -> Variant:
         if device not in self._capabilities:
             self._capabilities[device] = torch.cuda.get_device_capability(device)
         capability = self._capabilities[device]
         if self.forced == "fma" or capability < (8, 0):
-            return Variant(device, dtype, "fma")
+            return Variant(device, dtype, "fma", False, programs)
         single = dtype == torch.float32
         tf32 = single and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        if single and self.hopper and capability == (9, 0) and not self.forced:
+        if single and self.hopper and capability == (9, 0) and not (self.forced or programs):
             return Variant(device, dtype, "wgmma", tf32)
         tensor_cores = tf32 or self.forced == "mma" or capability in _FAST_TENSOR_CORES
-        return Variant(device, dtype, "mma" if tensor_cores else "fma", tf32)
+        return Variant(device, dtype, "mma" if tensor_cores else "fma", tf32, programs)
 
     def _verdict(self, variant: Variant) -> str | None:
         if variant not in self.verdicts:
@@ -130,7 +134,8 @@ def _check(native: Any, variant: Variant) -> str | None:
     tolerance = 0.02 if variant.tf32 else 256 * torch.finfo(variant.dtype).eps
     try:
         trials = [_results(native, variant, *_draw(w, names.split())) for w, names in _TRIALS]
-        for name, got, wanted in chain(*trials, _program_results(native, variant)):
+        results = _program_results(native, variant) if variant.programs else chain(*trials)
+        for name, got, wanted in results:
             error = float((got.cpu().double() - wanted).norm() / wanted.norm())
             if not error <= tolerance:
                 return (

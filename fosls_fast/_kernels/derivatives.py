@@ -88,7 +88,7 @@ def trace_function(
     None if they are not to run at all; `is_fused` has then said why.
     """
     x = inputs[0]
-    if torch.compiler.is_compiling() or not is_fused(backend, x.device, x.dtype):
+    if torch.compiler.is_compiling() or not is_fused(backend, x.device, x.dtype, programs=True):
         return None
     try:
         trace = Trace(function, inputs)

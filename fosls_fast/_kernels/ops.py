@@ -167,7 +167,7 @@ class Program:
         self, uniforms: Tensors, inputs: Tensors, outputs: Tensors, sums: Tensor | None = None
     ) -> None:
         like, image = inputs[0], None
-        where = target(like)
+        where = target(like, programs=True)
         if (
             where[0].startswith("cuda")
             and (image := self._images.get((like.device, like.dtype))) is None

@@ -69,6 +69,15 @@ def test_a_card_that_computes_wrongly_is_refused(gpu, monkeypatch):
         gpu.cards.target(torch.ones(1))
 
 
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_programs_have_a_trial_of_their_own(gpu, dtype):
+    gpu.card.idle = True
+    assert "program's output was off by nan" in gpu.cards.obstacle(CPU, dtype, programs=True)
+    gpu.card.idle, gpu.cards.verdicts = False, {}
+    ff.jet(torch.sin, torch.ones(3, 2, dtype=dtype), backend="fused")
+    assert ff.backend_info()["cuda_variants"] == {f"programs by mma for {dtype} on cpu": "passed"}
+
+
 def test_a_card_that_does_nothing_is_refused(gpu):
     gpu.card.idle = True
     assert "first layer was off by nan" in gpu.cards.obstacle(CPU, F64)
@@ -139,7 +148,7 @@ def test_cuda_tensors_reach_the_cards(monkeypatch):
     monkeypatch.setattr(backend.cards, "built", False)
     with pytest.raises(RuntimeError, match="built without CUDA"):
         backend.is_fused("fused", torch.device("cuda", 0), F32)
-    monkeypatch.setattr(backend.cards, "target", lambda like: "a card")
+    monkeypatch.setattr(backend.cards, "target", lambda like, programs: "a card")
     with FakeTensorMode():
         assert backend.target(torch.ones(1, device="cuda")) == "a card"
 

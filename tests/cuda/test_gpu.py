@@ -7,6 +7,7 @@ import manufactured
 import pytest
 import torch
 from cases import CASES
+from networks import PINNS
 
 import fosls_fast as ff
 from fosls_fast._kernels import backend, cuda, loss_and_gradient
@@ -47,7 +48,39 @@ def step(loss, net):
 def test_trial(engine, dtype, tf32):
     if engine == "wgmma" and backend.cards.variant(DEVICE, dtype).engine != engine:
         pytest.skip("wgmma is for float32 on compute capability 9.0")
-    assert cuda._check(backend.native, cuda.Variant(DEVICE, dtype, engine, tf32)) is None
+    for programs in (False, True):
+        variant = cuda.Variant(DEVICE, dtype, engine, tf32, programs)
+        assert cuda._check(backend.native, variant) is None
+
+
+@pytest.mark.parametrize("name", PINNS)
+def test_pinns(name):
+    with torch.device(DEVICE):
+        pinn = PINNS[name]()
+    exact = copy.deepcopy(pinn.net).double()
+    truth = step(pinn.loss(backend="reference"), exact)
+    loss = pinn.loss(backend="fused")
+    routes = loss, loss, lambda net: pinn.nested(ff.fuse(net, "fused")), pinn.by_jet
+    results = [step(route, pinn.net) for route in routes]
+    for result in results:
+        assert (result - truth).norm() < 1e-4 * truth.norm()
+    assert name == "N3" or torch.equal(*results[:2])  # torch's cumsum need not repeat
+
+
+def test_a_captured_step_follows_a_coefficient_and_the_weights():
+    with torch.device(DEVICE):
+        pinn = PINNS["N2"]()
+    loss, stream, graph = pinn.loss(backend="fused"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(loss, pinn.net)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = step(loss, pinn.net)
+    pinn.coefficients[0].detach().add_(3)
+    loss.objective.weights["data"] = 2.0
+    loss.objective.reweigh()
+    graph.replay()
+    assert torch.equal(captured, step(loss, pinn.net))
 
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)

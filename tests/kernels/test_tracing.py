@@ -3,8 +3,10 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
+from networks import Factorised, Net
 from torch import nn
 from torch.nn import functional as F
 
@@ -73,6 +75,10 @@ POINTWISE = {
     **{name: getattr(F, name) for name in ("silu", "mish", "hardswish", "hardsigmoid")},
     "rsub": lambda z: 2 - z,
     "div": lambda z: z / positive(z) / -3,
+    "asin": lambda z: torch.asin(z / 4),
+    "acos": lambda z: torch.acos(z / 4),
+    "asinh": torch.asinh,
+    "atanh": lambda z: torch.atanh(z / 4),
     "tan": lambda z: torch.tan(z / 4),
     "pow": lambda z: z**3 + positive(z) ** 1.3 + positive(z) ** -1.5 + 2**z,
     "addcmul": lambda z: torch.addcmul(z, z, z.sin(), value=2),
@@ -131,6 +137,21 @@ LAYOUTS = {
     "pieces": lambda x, w, b: math.prod(F.linear(x.repeat(1, 2), w, b).sin().chunk(2, -1)),
     "in place": filled,
     "product": lambda x, w, b: (x[:, :1] * b + x[:, 1:]).exp().sigmoid().prod(1),
+    "permuted": lambda x, w, b: torch.einsum(
+        "nid,iod->no", (x[..., None] * b[:2]).sin(), w.view(2, 4, 2)
+    ),
+    "powers": lambda x, w, b: (
+        (x[:, :1] ** torch.arange(4) * np.float64(2) + np.float32(1) * x[:, 1:]) @ w
+    ),
+    "extremes": lambda x, w, b: (x @ w[:2]).sin().amax(1) * (x @ w[2:]).amin(1),
+    "variance": lambda x, w, b: F.pad(x @ w[:2], (1, 0), value=2.0).var(1),
+    "repeated": lambda x, w, b: F.normalize(torch.as_tensor(x).repeat_interleave(2, 1) + b),
+    "batch norm": lambda x, w, b: F.batch_norm(
+        x @ w[:2], w[2].detach(), w[3].detach().exp(), b, b
+    ).sin(),
+    "constants": lambda x, w, b: (
+        (x * x.new_tensor([1.0, 2.0]) + x.new_ones(x.size(0), 1)).type_as(w).sin()
+    ),
     "softmax": lambda x, w, b: (x[:, :1] * b).softmax(1) * x.mean(1, keepdim=True),
     "norm": lambda x, w, b: torch.linalg.norm(x[:, None] - w[:, :2], dim=2),
     "tied": lambda x, w, b: (x.repeat(1, 2) @ w).tanh() @ w.T + F.linear(x[:, :1] * b, w),
@@ -144,6 +165,14 @@ LAYOUTS = {
 def test_ways_to_lay_out_a_network(name):
     w, b = torch.randn(4, 4, dtype=F64).requires_grad_(), torch.randn(4, dtype=F64).requires_grad_()
     check(lambda x: LAYOUTS[name](x, w, b), parameters=[w, b])
+
+
+def test_inference_mode_and_autocast_change_nothing():
+    net, x = Net([2, 5, 1], linear=Factorised), torch.rand(7, 2)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        first = ff.jet(net, x, backend="fused").d(0, 0, 1)
+    again = ff.jet(net, x, backend="fused").d(0, 0, 1)
+    assert torch.equal(first, again) and again.requires_grad
 
 
 def test_layer_norm():

@@ -23,6 +23,8 @@ def sign(x: Node) -> Node:
 
 
 def power(x: Value, p: Value) -> Node:
+    if isinstance(p, Node) and p.op == "constant":
+        p = p.data
     if not isinstance(p, Node):
         return lift(x) ** p
     if isinstance(x, Node):  # exp(p log x) would be wrong for x ≤ 0
@@ -73,6 +75,11 @@ def atan2(y: Node, x: Node) -> Node:
     return angle + math.pi * side * select(steep, 0.5, less(x, 0))
 
 
+def asinh(x: Node) -> Node:
+    side = 1 - 2 * less(x, 0)  # the formula cancels for negative arguments
+    return side * log1p(side * x + x * x / (1 + (1 + x * x) ** 0.5))
+
+
 FORMULAS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha=1: a + alpha * b,
     "sub": lambda a, b, alpha=1: a - alpha * b,
@@ -100,6 +107,10 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "tan": lambda x: sin(x) / cos(x),
     "atan": atan,
     "atan2": atan2,
+    "asin": lambda x: atan2(x, (1 - x * x) ** 0.5),
+    "acos": lambda x: atan2((1 - x * x) ** 0.5, x),
+    "asinh": asinh,
+    "atanh": lambda x: (log1p(x) - log1p(-x)) / 2,
     "sinh": lambda x: (expm1(x) - expm1(-x)) / 2,
     "cosh": lambda x: (exp(x) + exp(-x)) / 2,
     "tanh": tanh,

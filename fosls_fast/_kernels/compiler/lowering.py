@@ -24,6 +24,7 @@ from .graph import ONE, ZERO, Matrix, Node, make
 from .recording import POINTS, Call, Computed, Uniform, Untraceable
 
 BASE = POINTS + 1  # a label is entry · BASE + point, where point 0 stands for all of them
+MOST_NODES = 20_000  # past this a program would be slow to compile and slower than torch
 MOST_ENTRIES = 1 << 22  # of one intermediate result
 
 # fmt: off
@@ -39,9 +40,15 @@ FILLS: dict[str, Any] = {"zeros": 0, "zero": 0, "empty": 0, "ones": 1}
 FILLS |= dict.fromkeys(("full", "fill", "scalar_tensor"))
 
 
-def lower(calls: Sequence[Call], result: int) -> list[Node]:
-    """A node of width 1 for each entry of a point's row in stand-in number `result`."""
-    lowering = _Lowering()
+Gather = tuple[int, Tensor]  # a uniform made of these entries of the one in this slot
+
+
+def lower(calls: Sequence[Call], slots: int, result: int) -> tuple[list[Node], list[Gather]]:
+    """A node of width 1 for each entry of a point's row in stand-in number `result`.
+
+    Also the uniforms that are to follow the recording's own `slots`.
+    """
+    lowering = _Lowering(slots)
     values: list[Tensor] = []
     uniforms: dict[int, Tensor] = {}
 
@@ -68,7 +75,7 @@ def lower(calls: Sequence[Call], result: int) -> list[Node]:
             made = recording.tensors_in(lowering.follow(call, tensor, group=len(values)))
             kept = zip(made, recording.tensors_in(call.result), strict=True)
             values += [labels for labels, stand_in in kept if stand_in.number >= len(values)]
-        return lowering.columns(values[result])
+        return lowering.columns(values[result]), lowering.gathers
 
 
 def _tensor(labels: np.ndarray) -> Tensor:
@@ -76,13 +83,17 @@ def _tensor(labels: np.ndarray) -> Tensor:
 
 
 class _Lowering(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, slots: int) -> None:
         super().__init__()
+        self.gathers: list[Gather] = []
+        self._slots = slots
         self._nodes, self._starts = [ZERO], [0, 1]  # so that a label of 0 is the number 0
         self._known = {ZERO: 0}
 
     def entries(self, node: Node) -> np.ndarray:
         if node not in self._known:
+            if len(self._nodes) > MOST_NODES:
+                raise Untraceable("does too many things to single numbers")
             self._known[node] = self._starts[-1]
             self._nodes.append(node)
             self._starts.append(self._starts[-1] + node.width)
@@ -235,15 +246,18 @@ class _Lowering(TorchDispatchMode):
         return result.reshape(sizes).clone()
 
     def _matrix(self, labels: Tensor) -> Matrix | None:
-        """The weights that labels [inputs, outputs] name, if they are a block of a uniform."""
-        entries, (inputs, outputs) = self._labels(labels), labels.shape
-        node, offset = self._locate(entries[0, 0] // BASE)
-        if node.op == "uniform" and offset + entries.size <= node.width:
-            block = (entries[0, 0] // BASE + np.arange(entries.size)) * BASE
-            for transposed, flat in ((False, entries.T.ravel()), (True, entries.ravel())):
-                if (flat == block).all():
-                    return Matrix(node.data[0], node.data[1] + offset, outputs, inputs, transposed)
-        return None
+        """The weights that labels [inputs, outputs] name, if they all come from one uniform."""
+        (entries, points), (inputs, outputs) = np.divmod(self._labels(labels), BASE), labels.shape
+        node, offset = self._locate(entries.min())
+        entries = entries - entries.min() + offset
+        if node.op != "uniform" or points.any() or entries.max() >= node.width:
+            return None
+        slot, entries = node.data[0], entries + node.data[1]
+        for transposed, flat in ((False, entries.T.ravel()), (True, entries.ravel())):
+            if (np.diff(flat) == 1).all():
+                return Matrix(slot, int(flat[0]), outputs, inputs, transposed)
+        self.gathers.append((slot, torch.from_numpy(entries.ravel())))  # as `einsum` may need
+        return Matrix(self._slots + len(self.gathers) - 1, 0, outputs, inputs, True)
 
     def _linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         rows, label = self._distinct(self._labels(x))
@@ -288,6 +302,22 @@ class _Lowering(TorchDispatchMode):
         sums = self.aten_sum(x, dim, keepdim)
         return self._map(lambda node: node * (sums.numel() / x.numel()), sums)
 
+    def aten_amax(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        return self._reduce(x, dim, keepdim, maximum)
+
+    def aten_amin(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        return self._reduce(x, dim, keepdim, FORMULAS["minimum"])
+
+    def aten_var(
+        self, x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
+    ) -> Tensor:
+        with self:
+            sums = (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim)
+            return sums / (x.numel() / sums.numel() - (1 if correction is None else correction))
+
+    def aten_constant_pad_nd(self, x: Tensor, pad: list[int], value: float = 0) -> Tensor:
+        return torch.constant_pad_nd(x, pad, float(BASE * self.entries(graph.constant(value))[0]))
+
     def aten_linalg_vector_norm(
         self, x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, **_: Any
     ) -> Tensor:
@@ -317,3 +347,12 @@ class _Lowering(TorchDispatchMode):
             y = (x - mean) * scale
             y = y if weight is None else y * weight
             return y if bias is None else y + bias, mean, scale
+
+    def aten_native_batch_norm(self, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+        weight, bias, mean, variance, training, _, eps = rest
+        if training or x.ndim != 2:
+            raise Untraceable("mixes points by batch normalisation")
+        with self:
+            y = (x - mean) * (variance + eps).rsqrt()
+            y = y if weight is None else y * weight
+            return y if bias is None else y + bias, mean, variance

@@ -126,7 +126,8 @@ _ARITHMETIC = _methods(
     "add sub mul div add_ sub_ mul_ div_ __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ "
     "__truediv__ __rtruediv__ __rdiv__"
 )
-_INDEXING = _methods("__getitem__ __setitem__ index_select")
+# These need the values of a tensor of integers.
+_INDEXING = _methods("__getitem__ __setitem__ index_select pow __pow__")
 _FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full}
 _CASTS = _methods("to float double type type_as cpu cuda")
 _IGNORED = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]

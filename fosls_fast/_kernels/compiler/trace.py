@@ -18,7 +18,7 @@ from ..nested import as_columns
 from . import recording, reference
 from .calculus import Gradients, derivative, differentiate, reverse
 from .graph import MASK, ONE, ZERO, Node, add_all, make
-from .lowering import lower
+from .lowering import Gather, lower
 from .recording import Recorder, StandIn, Untraceable
 from .schedule import Sink, primitive, schedule
 
@@ -50,8 +50,10 @@ def symbolic_jet(net: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[Axes],
 class Graph:
     """What a recording computes: `outputs` holds a node for each number in a point's row."""
 
-    def __init__(self, outputs: list[Node]) -> None:
+    def __init__(self, outputs: list[Node], gathers: list[Gather], device: torch.device) -> None:
         self.outputs = outputs
+        with torch.inference_mode(False):
+            self.gathers = [(slot, entries.to(device)) for slot, entries in gathers]
         self.programs: dict[Any, Any] = {}
         self.checked: set[int] = set()  # the bit lengths of the numbers of points
         self.foreseen: dict[Any, set[Axes]] = {}  # by `fuse`, for each place that calls
@@ -80,7 +82,8 @@ class Trace:
                 raise Untraceable("does not compute a tensor from its points")
             compiled = recorder.last.compiled
             if result.number not in compiled:
-                compiled[result.number] = Graph(lower(recorder.last.path(), result.number))
+                lowered = lower(recorder.last.path(), len(recorder.uniforms), result.number)
+                compiled[result.number] = Graph(*lowered, recorder.device)
             self.graph: Graph = compiled[result.number]
             self.inputs = [x if x.ndim == 2 else x[..., None].flatten(1) for x in inputs]
             dtype, device = recorder.dtype, recorder.device
@@ -88,6 +91,7 @@ class Trace:
                 t if t.dtype == dtype and t.device == device else t.to(device, dtype)
                 for t in recorder.uniforms
             ]
+            self.uniforms += [self.uniforms[slot].take(at) for slot, at in self.graph.gathers]
             if (size := min(len(inputs[0]), MOST_CHECKED).bit_length()) not in self.graph.checked:
                 self._check(function, [x[:MOST_CHECKED].detach().clone() for x in inputs])
                 self.graph.checked.add(size)
