@@ -86,6 +86,11 @@ def is_fused(
     return False
 
 
+def favours_perceptrons(like: torch.Tensor) -> bool:
+    """Whether the device has a kernel for plain perceptrons that is much quicker than a program."""
+    return like.is_cuda and cards.variant(like.device, like.dtype).engine == "wgmma"
+
+
 _allocate_on_cpu = partial(torch.empty, dtype=torch.uint8, device=torch.device("cpu"))
 
 

@@ -23,6 +23,8 @@ MOST_LAYERS, MOST_STREAMS, MOST_PRODUCTS = 100, 256, 256
 # As in csrc/cuda/interpreter.cuh.
 MOST_UNIFORMS, MOST_ARRAYS = 384, 16
 
+LEAST_WORK = 2e8  # multiply-adds of a forward sweep
+
 # Compute capabilities whose tensor cores multiply TF32 over three times as fast as FMAs do float32.
 # On the others, GeForce cards among them, three TF32 products would be slower than one by FMAs.
 _FAST_TENSOR_CORES = {(8, 0), (9, 0), (10, 0), (10, 3)}
@@ -57,6 +59,14 @@ def excess(layers: Layers, jets: Sequence[Seeds]) -> str | None:
         if seeds.streams.shape[1] > MOST_STREAMS or len(seeds.products) > MOST_PRODUCTS:
             return f"on CUDA they take at most {MOST_STREAMS} streams and {MOST_PRODUCTS} products"
     return None
+
+
+def fits_registers(tensors: Sequence[Tensor], streams: int, points: int) -> bool:
+    """Whether the Hopper kernel takes a perceptron, with work enough to repay two more passes."""
+    thin, wide = max(tensors[0].shape[1], len(tensors[-1])), max(map(len, tensors))
+    work = points * streams * sum(tensor.numel() for tensor in tensors)
+    within = thin <= 16 and wide <= 128 and streams <= 6  # as in csrc/cuda/hopper/layout.cuh
+    return within and len(tensors) <= 2 * MOST_LAYERS and work >= LEAST_WORK
 
 
 class Cards:

@@ -92,12 +92,12 @@ def nested_derivative(u, x, axes):
     return u
 
 
-def check_random(seed, dtype, backend, points=None):
+def check_random(seed, dtype, backend, points=None, make=Random):
     """A random residual of a random network: its loss and gradient by each route, and Jacobian."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
     inputs, outputs, order = draw.randint(1, 3), draw.randint(1, 3), draw.randint(1, 4)
-    net = Random(draw, inputs, outputs)
+    net = make(draw, inputs, outputs)
     for parameter in draw.sample(list(net.parameters()), 2):
         parameter.requires_grad_(False)
     net.c = nn.Parameter(torch.tensor(0.7))

@@ -5,7 +5,10 @@ import torch
 from networks import PINNS
 
 import fosls_fast as ff
+from fosls_fast._kernels import backend, cuda
+from fosls_fast._kernels.compiler.trace import Trace
 
+from .modules import check_random
 from .truth import assert_agree, gradient
 
 ROUTES = {
@@ -30,3 +33,33 @@ def test_loss_and_gradient(name, route, float64):
     exact, actual = pinn.nested(pinn.net), ROUTES[route](pinn, "fused")
     assert_agree(actual, exact)
     assert_agree(gradient(actual, pinn.parameters), gradient(exact, pinn.parameters), 256)
+
+
+@pytest.mark.parametrize(
+    ("name", "splits"),
+    [("N1", 2), ("N2", 1), ("N4", 2), ("N5-factorised", 2), ("N6", 1), ("N7-gated", 0), ("N9", 1)],
+)
+def test_a_perceptron_within_a_residual_can_take_its_own_kernel(name, splits, float64, monkeypatch):
+    """As it does on Hopper. Not so with a trained operator, third derivatives, pairs or gates."""
+    calls, around = [], Trace._around_perceptron
+    monkeypatch.setattr(Trace, "_around_perceptron", lambda *a: calls.append(around(*a)))
+    monkeypatch.setattr(backend, "favours_perceptrons", lambda like: True)
+    monkeypatch.setattr(cuda, "LEAST_WORK", 0)
+    test_loss_and_gradient(name, "loss", None)
+    assert len(calls) == splits
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_residuals_around_a_perceptron(seed, monkeypatch):
+    monkeypatch.setattr(backend, "favours_perceptrons", lambda like: True)
+    monkeypatch.setattr(cuda, "LEAST_WORK", 0)
+    check_random(seed, torch.float64, "fused", make=Wrapped)
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, draw, inputs, outputs):
+        super().__init__()
+        self.mlp = ff.MLP([inputs + 1, 5, 6, outputs], draw.choice(["tanh", "sin", "sigmoid"]))
+
+    def forward(self, x):
+        return x[:, :1] * self.mlp(torch.cat([x, x[:, -1:].cos()], 1)).exp()

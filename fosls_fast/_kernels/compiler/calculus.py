@@ -21,6 +21,7 @@ from .functions import slope
 from .graph import ONE, ZERO, Matrix, Node, add_all, make, ordered, rebuild, rewrite
 
 Operator = tuple[tuple[Axes, Node], ...]  # Σ c ∂^α, whose coefficients are not differentiated
+Stream = Callable[[Node, Operator], Node]  # looks up an operator applied to a node
 CONSTANT = {"stop", "compare"}
 
 
@@ -61,14 +62,24 @@ def below(derivatives: Iterable[Axes]) -> set[Axes]:
     return {left for axes in derivatives for left, _ in splits(axes)}
 
 
-def _taylor(
-    roots: Sequence[Node], group: int, operators: Iterable[Operator]
-) -> Callable[[Node, Operator], Node]:
-    """Carry these operators through the graph, and return the way to look them up."""
-    operators = list(operators)
+def closure(operators: Sequence[Operator]) -> list[Operator]:
+    """The streams that carry these operators."""
     lower = sorted(below(axes for operator in operators for axes, _ in operator))
-    keys = list(dict.fromkeys([*[((axes, ONE),) for axes in lower], *operators]))
-    streams: dict[Node, dict[Operator, Node]] = {}
+    return list(dict.fromkeys([*[((axes, ONE),) for axes in lower], *operators]))
+
+
+def is_plain(operator: Operator) -> bool:
+    return len(operator) == 1 and operator[0][1] is ONE
+
+
+def taylor(
+    roots: Sequence[Node],
+    group: int,
+    operators: Iterable[Operator],
+    given: dict[Node, dict[Operator, Node]] | None = None,
+) -> Stream:
+    """Carry these operators through the graph, from its variables and any `given` streams."""
+    keys, streams = closure(list(operators)), dict(given or {})
 
     def stream(node: Node, operator: Operator) -> Node:
         return streams[node][operator] if node in streams else ZERO
@@ -115,7 +126,7 @@ def _taylor(
             return result
         return rebuild(node, own)
 
-    for node in ordered(roots):
+    for node in ordered(roots, streams.__contains__):
         seeded = node.op == "variable" and node.data[0] == group
         if seeded or (node.op not in CONSTANT and any(arg in streams for arg in node.args)):
             streams[node] = {operator: rule(node, operator) for operator in keys}
@@ -179,11 +190,10 @@ def _collapse(roots: Sequence[Node], markers: Sequence[Node]) -> list[Node]:
 
 
 def _count(markers: Sequence[Node]) -> int:
-    lower = below(axes for node in markers for axes in node.data[1:])
-    return len({*map(_operator, markers), *[((axes, ONE),) for axes in lower]})
+    return len(closure(list(map(_operator, markers))))
 
 
-def differentiate(roots: Sequence[Node]) -> list[Node]:
+def differentiate(roots: Sequence[Node], carry: Callable[..., Stream] = taylor) -> list[Node]:
     """`roots` with every derivative marker worked out, in as few streams as can be found."""
 
     def value(node: Node, args: list[Node]) -> Node:
@@ -196,7 +206,7 @@ def differentiate(roots: Sequence[Node]) -> list[Node]:
         if fewer and fewer[0].data[0] == markers[0].data[0] and _count(fewer) < _count(markers):
             roots, markers = collapsed, fewer
         outputs = [node.args[0] for node in markers]
-        stream = _taylor(outputs, markers[0].data[0], map(_operator, markers))
+        stream = carry(outputs, markers[0].data[0], map(_operator, markers))
         done = {node: stream(node.args[0], _operator(node)) for node in markers}
         roots = rewrite(roots, lambda node, args, done=done: done.get(node) or rebuild(node, args))  # type: ignore[misc]
     return list(roots)

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import ops
+from .. import backend, cuda, ops
 from ..jets import Axes
 from ..nested import as_columns
-from . import recording, reference
+from . import perceptron, recording, reference
 from .calculus import Gradients, derivative, differentiate, reverse
-from .graph import MASK, ONE, ZERO, Node, add_all, make
+from .graph import MASK, ONE, ZERO, Node, add_all, make, spread
 from .lowering import Gather, lower
 from .recording import Recorder, StandIn, Untraceable
 from .schedule import Sink, primitive, schedule
@@ -174,7 +174,9 @@ class Trace:
             slot, nodes = len(self.inputs), enumerate(self.graph.derivatives(wanted))
             # As one scalar, so that the highest derivatives can share a stream.
             terms = [make("input", data=(slot, *divmod(i, self.width))) * node for i, node in nodes]
-            return self._gradient([(differentiate([add_all(terms)])[0], MASK)], offsets, inward)
+            return _gradient(
+                [(differentiate([add_all(terms)])[0], MASK)], offsets, self._columns(inward)
+            )
 
         program = self._program(("backward", wanted, offsets, inward), sinks)
         outputs = self._blanks(inward)
@@ -185,33 +187,96 @@ class Trace:
         self, weights: Tensor, offsets: Offsets, inward: tuple[bool, ...], sums: Tensor
     ) -> list[Tensor]:
         """Add Σ weights · outputs² to the last of `sums`, and its gradient as `backward` does."""
-
-        def sinks() -> list[Sink]:
-            rows, slot = differentiate(self.graph.outputs), len(self.uniforms)
-            ws = [make("uniform", data=(slot, i % len(weights))) for i in range(len(rows))]
-            halves = [(r, MASK * w * r) for r, w in zip(rows, ws, strict=True)]
-            loss = Sink((add_all(r * half for r, half in halves),), len(sums) - 1)
-            return [loss, *self._gradient([(r, 2 * half) for r, half in halves], offsets, inward)]
-
-        program = self._program(("squares", len(weights), offsets, inward, len(sums)), sinks)
+        if not any(inward) and (parts := self._split(offsets)):
+            self._around_perceptron(parts, weights, offsets, sums)
+            return []
+        program = self._program(
+            ("squares", len(weights), offsets, inward, len(sums)),
+            lambda: self._squares(
+                differentiate(self.graph.outputs), weights, offsets, self._columns(inward), sums
+            ),
+        )
         outputs = self._blanks(inward)
         program.run([*self.uniforms, weights], self.inputs, outputs, sums)
         return outputs
 
+    def _squares(
+        self,
+        rows: list[Node],
+        weights: Tensor,
+        offsets: Offsets,
+        columns: dict[int, int],
+        sums: Tensor,
+    ) -> list[Sink]:
+        ws = [
+            make("uniform", data=(len(self.uniforms), i % len(weights))) for i in range(len(rows))
+        ]
+        halves = [(r, MASK * w * r) for r, w in zip(rows, ws, strict=True)]
+        loss = Sink((add_all(r * half for r, half in halves),), len(sums) - 1)
+        return [loss, *_gradient([(r, 2 * half) for r, half in halves], offsets, columns)]
+
+    def _split(self, offsets: Offsets) -> perceptron.Split | None:
+        """The graph's parts, if they take less time than the whole."""
+        key, programs = ("split", offsets), self.graph.programs
+        if not backend.favours_perceptrons(self.inputs[0]):
+            return None
+        if key not in programs:
+            sizes, trained = (
+                [t.numel() for t in self.uniforms],
+                {i for i, at in enumerate(offsets) if at >= 0},
+            )
+            programs[key] = perceptron.split(self.graph.outputs, sizes, trained, len(self.inputs))
+        if parts := programs[key]:
+            tensors = [self.uniforms[slot] for slot in parts.slots]
+            fit = cuda.fits_registers(tensors, len(parts.seeds), len(self.inputs[0]))
+            return (
+                parts
+                if fit and backend.is_fused("auto", tensors[0].device, tensors[0].dtype)
+                else None
+            )
+        return None
+
+    def _around_perceptron(
+        self, parts: perceptron.Split, weights: Tensor, offsets: Offsets, sums: Tensor
+    ) -> None:
+        like, tensors = self.inputs[0], [self.uniforms[slot] for slot in parts.slots]
+        inputs, count = tensors[0].shape[1], len(parts.seeds)
+        seeds = like.new_empty(len(like), count * inputs)
+        coefficients = like.new_empty(len(like), len(parts.coefficients))
+
+        def before() -> list[Sink]:
+            sinks = [
+                Sink((spread(node, inputs),), s * inputs, 0) for s, node in enumerate(parts.seeds)
+            ]
+            return sinks + [Sink((c,), t, 1) for t, c in enumerate(parts.coefficients)]
+
+        outputs = [seeds, coefficients][: 1 + bool(parts.coefficients)]
+        self._program(("seeds", offsets), before).run(self.uniforms, self.inputs, outputs)
+        jet = seeds.view(-1, count, inputs), coefficients, parts.plan
+        out = ops.call("jet_forward", tensors, parts.codes, *jet)
+        wanted, flat = [offsets[slot] >= 0 for slot in parts.slots], out.flatten(1)
+        columns, cotangent = {len(self.inputs): flat.shape[1]}, torch.empty_like(flat)
+        self._program(
+            ("rows", len(weights), offsets, len(sums)),
+            lambda: self._squares(parts.rows, weights, offsets, columns, sums),
+        ).run([*self.uniforms, weights], [*self.inputs, flat], [cotangent], sums)
+        if any(wanted):
+            gradient, _ = ops.call(
+                "jet_backward", tensors, parts.codes, wanted, False, *jet, cotangent.view_as(out)
+            )
+            places = [
+                (offsets[i], t.numel())
+                for i, t in zip(parts.slots, tensors, strict=True)
+                if offsets[i] >= 0
+            ]
+            pieces = gradient.split([size for _, size in places])
+            torch._foreach_add_([sums[at : at + size] for at, size in places], pieces)
+
+    def _columns(self, inward: tuple[bool, ...]) -> dict[int, int]:
+        return {slot: self.inputs[slot].shape[1] for slot, want in enumerate(inward) if want}
+
     def _blanks(self, inward: tuple[bool, ...]) -> list[Tensor]:
         return [x.new_empty(x.shape) for x, want in zip(self.inputs, inward, strict=True) if want]
-
-    def _gradient(
-        self, cotangents: list[tuple[Node, Node]], offsets: Offsets, inward: tuple[bool, ...]
-    ) -> list[Sink]:
-        slots = [slot for slot, want in enumerate(inward) if want]
-        found = reverse(cotangents, {i for i, at in enumerate(offsets) if at >= 0}, set(slots))
-        sinks = _sinks(found, offsets)
-        for output, slot in enumerate(slots):
-            for column in range(self.inputs[slot].shape[1]):
-                gradient = found.leaves.get(make("input", data=(slot, 0, column)), ZERO)
-                sinks.append(Sink((gradient,), column, output))
-        return sinks
 
     def jacobian(self, offsets: Offsets, size: int) -> tuple[Tensor, Tensor]:
         """The outputs [N, R], and their derivatives [N, R, size] in the uniforms."""
@@ -243,6 +308,18 @@ class Trace:
             matrix[:, start:end] = 0
         program.run(self.uniforms, self.inputs, [r, matrix])
         return r, matrix.view(len(like), self.width, size)
+
+
+def _gradient(
+    cotangents: list[tuple[Node, Node]], offsets: Offsets, columns: dict[int, int]
+) -> list[Sink]:
+    """The gradient in the uniforms, and as an output in each input whose `columns` are given."""
+    found = reverse(cotangents, {i for i, at in enumerate(offsets) if at >= 0}, set(columns))
+    return _sinks(found, offsets) + [
+        Sink((found.leaves.get(make("input", data=(slot, 0, column)), ZERO),), column, output)
+        for output, (slot, count) in enumerate(columns.items())
+        for column in range(count)
+    ]
 
 
 def _sinks(found: Gradients, offsets: Offsets) -> list[Sink]:
