@@ -73,6 +73,7 @@ def deepxde(problem, wrap, iterations, optimizer="adam"):
         model.train(iterations=3)
         if optimizer == "L-BFGS":
             dde.optimizers.set_LBFGS_options(maxiter=iterations)
+            dde.optimizers.LBFGS_options["iter_per_step"] = iterations  # or it takes 1,000
             model.compile(optimizer)
         start = time.process_time()
         model.train(iterations=iterations)

@@ -17,9 +17,9 @@ def project(tmp_path):
     for folder in ("csrc", "fosls_fast", "tests/kernels"):
         ignored = shutil.ignore_patterns("*.so", "__pycache__")
         shutil.copytree(ROOT / folder, project / folder, ignore=ignored)
-    for file in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md"):
+    for file in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "tests/networks.py"):
         if (ROOT / file).exists():
-            shutil.copy(ROOT / file, project)
+            shutil.copy(ROOT / file, project / file)
     return project
 
 
@@ -73,6 +73,8 @@ def test_clean_under_address_sanitizer(project):
         for name in ("libasan.so", "libstdc++.so")
     ]
     tests = ["tests/kernels/test_operations.py", "tests/kernels/test_bad_input.py"]
+    programs = "the_extension_survives_any_program", "random_modules_and_residuals"
+    tests += [f"tests/kernels/test_tracing.py::test_{name}" for name in programs]
     ran = python(
         project,
         *["-m", "pytest", "-qs", "-k", "not reference and not cuda and not many", *tests],

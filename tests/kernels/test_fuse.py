@@ -1,6 +1,7 @@
 """A fused model is the model, in all that autograd can ask of it."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -117,6 +118,20 @@ def test_later_steps_take_one_pass_with_only_what_is_read(monkeypatch):
             x = torch.rand(count, 2, requires_grad=True)
             (bend(net, x)[:, 0] if count == 9 else net(x)).sum().backward()
     assert passes == [((), (0,), (0, 0)), ((),)]
+
+
+def test_a_step_leaves_nothing_for_the_garbage_collector():
+    net, x = ff.fuse(Net([2, 7, 2])), torch.rand(9, 2, requires_grad=True)
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(3):
+            grad((u := net(x)) * grad(u, x), x)[:, 0].sum().backward()
+            bend(net, x)
+        del u
+        assert not [thing for thing in gc.get_objects() if type(thing) is Trace]
+    finally:
+        gc.enable()
 
 
 def test_several_arguments_and_results():

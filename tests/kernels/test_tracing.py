@@ -1,12 +1,13 @@
 """Any network: what is traced is right, and what is not runs on torch and says why."""
 
+import copy
 import math
 import random
 
 import numpy as np
 import pytest
 import torch
-from networks import Factorised, Net
+from networks import PINNS, Factorised, Net
 from torch import nn
 from torch.nn import functional as F
 
@@ -32,6 +33,27 @@ def test_random_modules_and_residuals(seed, dtype, engine):
 )
 def test_more_random_modules_and_residuals(seed):
     check_random(seed, F64, "fused")
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_threads_repeat_bit_for_bit(threads, dtype, set_threads):
+    set_threads(threads)
+    pinn = PINNS["N9"](0.2)
+    loss, exact = pinn.loss(), copy.deepcopy(pinn.net).double()
+    net = pinn.net.to(dtype)
+    first, again = (gradient(loss(net), [*net.parameters()]) for _ in range(2))
+    assert torch.equal(first, again)
+    assert_agree(first, gradient(pinn.loss(backend="reference")(exact), [*exact.parameters()]))
+
+
+def test_float32_sums_stay_accurate_over_many_points():
+    net, x = Net([1, 4, 1]), torch.full((1 << 21, 1), 0.3)  # equal terms are the worst case
+    loss, exact = (
+        ff.ResidualLoss({"r": ff.Residual(lambda x, j: j.value, x)}),
+        copy.deepcopy(net).double(),
+    )
+    truth = exact(x[:1].double()).square().sum()
+    assert_agree(gradient(loss(net), [*net.parameters()]), gradient(truth, [*exact.parameters()]))
 
 
 def check(function, order=2, dtype=F64, backend="fused", parameters=()):

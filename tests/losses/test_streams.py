@@ -11,6 +11,7 @@ from fosls_fast._kernels import Layers, residuals
 from fosls_fast._lsq.derivatives import derive
 from fosls_fast._lsq.rows import Rows
 from fosls_fast._lsq.streams import compress
+from fosls_fast._training import library_terms
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
@@ -48,3 +49,38 @@ def test_the_losses_take_few_batches_and_streams(make, streams, net_for):
     loss = make()
     batches = loss.objective.batches(net_for(loss))
     assert [batch.a.shape[2] for batch in batches] == streams
+
+
+class Opaque(torch.nn.Module):
+    """A perceptron that only a trace, or only torch, can see into."""
+
+    def __init__(self, net, traceable):
+        super().__init__()
+        self.net, self.traceable = net, traceable
+
+    def forward(self, x):
+        return self.net(x if self.traceable else x.cumsum(1).diff(dim=1, prepend=0 * x[:, :1]))
+
+
+@pytest.mark.filterwarnings("ignore:fosls_fast runs on its slower")
+@pytest.mark.parametrize("traceable", [True, False])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda backend: ff.HeatLoss(cases.h8().problem, 50, backend=backend),
+        lambda backend: ff.FoslsLoss(cases.s3(1e6).problem, 50, flux_scale=1, backend=backend),
+        lambda backend: ff.FoslsLoss(cases.r10().problem, 50, backend=backend),
+    ],
+)
+def test_any_network_gets_the_rows_of_a_perceptron(make, traceable, net_for, monkeypatch):
+    monkeypatch.setattr(library_terms, "BLOCK", 32)
+    loss = make("fused" if traceable else "auto")
+    net, objective, results = net_for(loss), loss.objective, []
+    objective.weights[objective.terms[0].names[-1]] = 3.0
+    parameters, some = [*net.parameters()][::-1], torch.tensor([40, 2, 33, 7])
+    for model in (Opaque(net, traceable), net):
+        r, matrix = objective.jacobian(model, 0, parameters, some)
+        torch.testing.assert_close(r, objective.rows(model, 0)[some].flatten())
+        torch.testing.assert_close(objective.pullback(model, 0, parameters, r, some), r @ matrix)
+        results.append([matrix, loss.terms(model), torch.autograd.grad(loss(model), parameters)])
+    torch.testing.assert_close(*results)
