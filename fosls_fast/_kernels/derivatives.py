@@ -1,6 +1,7 @@
 """`jet`: the derivatives of any network, by the quickest way that is right for it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -72,12 +73,11 @@ def _unless_kinked(net: Network, source: Callable[[Axes], Tensor]) -> Callable[[
     """A perceptron of ReLUs is flat between its kinks, so a PDE of second order cannot see it."""
 
     def checked(axes: Axes) -> Tensor:
-        if len(axes) > 1 and (layers := Layers.of(net)):
+        if len(axes) > 1 and nn.ReLU in map(type, net) and (layers := Layers.of(net)):  # type: ignore[call-overload]
             require_smooth(layers.activations)
         return source(axes)
 
-    kinked = isinstance(net, nn.Sequential) and any(type(module) is nn.ReLU for module in net)
-    return checked if kinked else source
+    return checked if isinstance(net, nn.Sequential) else source
 
 
 def trace_function(
@@ -149,11 +149,8 @@ def first_tensor(net: Any) -> Tensor | None:
     """A tensor with the network's dtype and device, if it holds any."""
     if not isinstance(net, nn.Module):
         return None
-    for tensors in (net.parameters(), net.buffers()):
-        for tensor in tensors:
-            if tensor.is_floating_point():
-                return tensor
-    return None
+    tensors = chain(net.parameters(), net.buffers())
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
 
 
 def _points(x: Tensor | ArrayLike, like: Tensor | None, layers: Layers | None) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 from .. import backend, cuda, ops
 from ..jets import Axes
 from ..nested import as_columns
+from ..network import ACTIVATIONS, Layers
 from . import perceptron, recording, reference
 from .calculus import Gradients, derivative, differentiate, reverse
 from .graph import MASK, ONE, ZERO, Node, add_all, make, spread
@@ -43,8 +44,18 @@ def symbolic_jet(net: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[Axes],
         return partial(reference.mock, as_columns(net(x.clone()), len(x)))
     recorder = recording.recorders()[-1]
     x = recorder.marker(recording.variable, x)
-    y = as_columns(net(recorder.marker(Tensor.clone, x)), recording.POINTS)
+    if layers := Layers.of(net):  # one call takes less time to note than one for each module
+        y = recorder.marker(_perceptron, x, layers.activations, *layers.weights, *layers.biases)
+    else:
+        y = as_columns(net(recorder.marker(Tensor.clone, x)), recording.POINTS)
     return partial(recorder.marker, recording.derivative, y, x)
+
+
+def _perceptron(h: Tensor, activations: Sequence[str], *tensors: Tensor) -> Tensor:
+    weights, biases = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+    for weight, bias, name in zip(weights, biases, activations, strict=False):
+        h = ACTIVATIONS[name]()(torch.nn.functional.linear(h, weight, bias))
+    return torch.nn.functional.linear(h, weights[-1], biases[-1])
 
 
 class Graph:
