@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .backend import check_backend
+from .compiler.graph import ordered
 from .compiler.recording import Untraceable
 from .compiler.trace import Trace, is_symbolic
-from .derivatives import complain, trace_network
+from .derivatives import complain, first_tensor, trace_network
 from .expansion import Expansion
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -91,8 +92,10 @@ def _call(owner: Any, forward: Callable[..., Any], backend: str, args: Any, kwar
     flat = _Flat(forward, args, kwargs)
     if not flat.points or is_symbolic(like := flat.points[0]):
         return forward(*args, **kwargs)
-    x = flat.matrix()
+    x = flat.matrix(first_tensor(owner))
     trace = "is not called with points [N, D]" if x is None else trace_network(flat, x, backend)
+    if isinstance(trace, Trace):
+        trace = flat.obstacle(trace) or trace
     if x is None or not isinstance(trace, Trace):
         out = forward(*args, **kwargs)  # whose own errors come first
         complain(trace, backend, like)
@@ -132,11 +135,22 @@ class _Flat:
         self.points = [tensors[i] for i in self._places]
         self._inputs = [x.shape[1:] for x in self.points]
 
-    def matrix(self) -> Tensor | None:
+    def matrix(self, like: Tensor | None) -> Tensor | None:
         """The points side by side. A lone vector would be one point, not a column of them."""
         if self._inputs == [()] or any(x.ndim not in (1, 2) for x in self.points):
             return None
-        return _join([x if type(x) is Tensor else x.as_subclass(Tensor) for x in self.points])
+        x = _join([x if type(x) is Tensor else x.as_subclass(Tensor) for x in self.points])
+        return x if like is None or like.dtype == x.dtype else x.to(like.dtype)
+
+    def obstacle(self, trace: Trace) -> str | None:
+        """A trace has derivatives in the points alone, and the caller may want others."""
+        if trace.requires_grad:
+            detaches = any(node.op == "stop" for node in ordered(trace.graph.outputs))
+            if detaches or not all(x.requires_grad for x in self.points):
+                return "makes a tensor require grad; fuse the module that it then calls"
+        if len(self._outputs) > 1 and trace.graph.has_dependent_outputs:
+            return "returns a tensor together with one that is computed from it"
+        return None
 
     def __call__(self, x: Tensor) -> Tensor:
         given = list(self._given)

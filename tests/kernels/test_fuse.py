@@ -183,6 +183,41 @@ def test_a_model_that_cannot_be_traced_is_traced_again_in_another_mode(monkeypat
     assert "Entries" in fused.eval()(x).grad_fn.name()
 
 
+class Own(Net):
+    """Takes its derivatives in a tensor that it returns."""
+
+    def forward(self, x):
+        x = self.prepare(x)
+        return super().forward(x), x
+
+
+@pytest.mark.parametrize(
+    ("prepare", "requires_grad", "reason"),
+    [
+        (lambda x: x.clone().detach().requires_grad_(), True, "require grad"),
+        (lambda x: x.requires_grad_(), False, "require grad"),
+        (lambda x: 2 * x, True, "computed from it"),
+    ],
+)
+def test_a_model_with_variables_of_its_own_runs_as_written(
+    prepare, requires_grad, reason, monkeypatch
+):
+    monkeypatch.setattr(backend, "_warned", set())
+    net, x, results = Own([2, 7, 1]), torch.rand(9, 2), []
+    net.prepare = prepare
+    with pytest.warns(UserWarning, match=reason):
+        for model in (ff.fuse(net), net):
+            u, own = model(x.clone().requires_grad_(requires_grad))
+            results.append(grad(u * own, own))
+    assert torch.equal(*results)
+
+
+def test_a_model_may_cast_its_points():
+    net, x = Net([2, 7, 1]), torch.rand(9, 2).double().requires_grad_()
+    net.forward = lambda x: Net.forward(net, x.requires_grad_().float())
+    torch.testing.assert_close(*[bend(m, x).float() for m in (ff.fuse(net, "fused"), net)])
+
+
 def test_lbfgs_takes_the_same_steps():
     x, results = torch.rand(30, 2).double().requires_grad_(), []
     for wrap in (ff.fuse, lambda net: net):

@@ -174,6 +174,7 @@ LAYOUTS = {
     "constants": lambda x, w, b: (
         (x * x.new_tensor([1.0, 2.0]) + x.new_ones(x.size(0), 1)).type_as(w).sin()
     ),
+    "gated": lambda x, w, b: F.glu(x @ w[:2] + b),
     "softmax": lambda x, w, b: (x[:, :1] * b).softmax(1) * x.mean(1, keepdim=True),
     "norm": lambda x, w, b: torch.linalg.norm(x[:, None] - w[:, :2], dim=2),
     "tied": lambda x, w, b: (x.repeat(1, 2) @ w).tanh() @ w.T + F.linear(x[:, :1] * b, w),
@@ -195,6 +196,11 @@ def test_inference_mode_and_autocast_change_nothing():
         first = ff.jet(net, x, backend="fused").d(0, 0, 1)
     again = ff.jet(net, x, backend="fused").d(0, 0, 1)
     assert torch.equal(first, again) and again.requires_grad
+
+
+def test_distances():
+    centres = torch.randn(3, 2, dtype=F64, requires_grad=True)
+    check(lambda x: torch.cdist(x, centres), 0, parameters=[centres])  # torch goes no further
 
 
 def test_layer_norm():
@@ -229,16 +235,18 @@ def with_backward_hook():
         (lambda: lambda x: x.roll(1, 0).sin(), "mixes points"),
         (lambda: lambda x: x.sin() / len(x), "other values"),
         (lambda: lambda x: x.sin() if x[0, 0].isfinite() else x, "reads the values"),
+        (lambda: torch.jit.script(ff.MLP([2, 3, 1]).double()), "TorchScript"),
         (lambda: Cube.apply, "autograd.Function"),
         (with_backward_hook, "autograd.Function"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_what_cannot_be_traced_is_right_and_warns_once(make, reason, monkeypatch):
     monkeypatch.setattr(backend, "_warned", set())
     net, x = make(), torch.rand(29, 2, dtype=F64).requires_grad_()
     with pytest.warns(UserWarning, match=reason) as caught:
         jets = [ff.jet(net, x) for _ in range(2)]
-    assert len(caught) == 1
+    assert [w.category for w in caught].count(UserWarning) == 1
     assert_agree(jets[1].d(0, 0), nested_derivative(net(x), x, (0, 0)))
     with pytest.raises(RuntimeError, match=reason):
         ff.jet(net, x, backend="fused")

@@ -90,6 +90,10 @@ class _Lowering(TorchDispatchMode):
         self._nodes, self._starts = [ZERO], [0, 1]  # so that a label of 0 is the number 0
         self._known = {ZERO: 0}
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would spend a second on importing its compiler
+
     def entries(self, node: Node) -> np.ndarray:
         if node not in self._known:
             if len(self._nodes) > MOST_NODES:
@@ -307,6 +311,13 @@ class _Lowering(TorchDispatchMode):
 
     def aten_amin(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
         return self._reduce(x, dim, keepdim, FORMULAS["minimum"])
+
+    def aten_glu(self, x: Tensor, dim: int = -1) -> Tensor:
+        return self._map(lambda a, b: a * FORMULAS["sigmoid"](b), *x.chunk(2, dim))
+
+    def aten_cdist_forward(self, a: Tensor, b: Tensor, p: float, _: Any) -> Tensor:
+        gaps = self._map(FORMULAS["sub"], a[..., :, None, :], b[..., None, :, :])
+        return self.aten_linalg_vector_norm(gaps, p, -1)
 
     def aten_var(
         self, x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False

@@ -130,8 +130,8 @@ _ARITHMETIC = _methods(
 _INDEXING = _methods("__getitem__ __setitem__ index_select pow __pow__")
 _FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full}
 _CASTS = _methods("to float double type type_as cpu cuda")
-_IGNORED = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
-_SPECIAL = _QUERIES | _CASTS | _IGNORED | {Tensor.__invert__}
+_REQUIRES_GRAD = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+_SPECIAL = _QUERIES | _CASTS | _REQUIRES_GRAD | {Tensor.__invert__}
 _PLAIN = {
     int,
     float,
@@ -203,6 +203,7 @@ class Recorder(TorchFunctionMode):
             _roots[key] = root
         self.last, self.values = root, list(root.new)
         self.uniforms: list[Tensor] = []
+        self.requires_grad = False  # whether the function has set that on a stand-in
         self._slots: dict[int, Uniform] = {}
 
     def run(self, function: Callable[..., Any]) -> Any:
@@ -225,7 +226,10 @@ class Recorder(TorchFunctionMode):
                 return func(*args, **kwargs or {})
             if func in _CASTS:
                 return self._cast(func, args, kwargs or {})
-            return args[0] if func in _IGNORED else self.note(torch.logical_not, args)
+            if func in _REQUIRES_GRAD:
+                self.requires_grad = True
+                return args[0]
+            return self.note(torch.logical_not, args)
 
     def marker(self, func: Any, *args: Any) -> Tensor:
         """Record one of this module's functions."""
@@ -314,6 +318,13 @@ class Recorder(TorchFunctionMode):
         name = getattr(call.func, "__name__", "a torch function")
         if call.func is torch.autograd.grad:
             raise Untraceable("uses torch.autograd.grad")
+        # Only torch's own functions are known to read nothing but their arguments.
+        home = getattr(call.func, "__module__", None) or "torch"
+        if isinstance(call.func, torch.ScriptMethod) or home.split(".")[0] not in (
+            "torch",
+            "fosls_fast",
+        ):
+            raise Untraceable("uses TorchScript, or a function that overrides torch's")
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             result = replay(call, probe, self.dtype)
         for tensor, made in given.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..nested import as_columns
 from ..network import ACTIVATIONS, Layers
 from . import perceptron, recording, reference
 from .calculus import Gradients, derivative, differentiate, reverse
-from .graph import MASK, ONE, ZERO, Node, add_all, make, spread
+from .graph import MASK, ONE, ZERO, Node, add_all, make, ordered, spread
 from .lowering import Gather, lower
 from .recording import Recorder, StandIn, Untraceable
 from .schedule import Sink, primitive, schedule
@@ -69,6 +69,13 @@ class Graph:
         self.checked: set[int] = set()  # the bit lengths of the numbers of points
         self.foreseen: dict[Any, set[Axes]] = {}  # by `fuse`, for each place that calls
 
+    @cached_property
+    def has_dependent_outputs(self) -> bool:
+        """Whether one of a jet's values is computed from another."""
+        values = [y.args[0] for y in self.outputs]
+        below = set(ordered(arg for value in values for arg in value.args))
+        return any(value in below and value.op != "constant" for value in values)
+
     def derivatives(self, wanted: Sequence[Axes]) -> list[Node]:
         """Markers for these derivatives of the outputs, which must then be a jet's value."""
         return [
@@ -97,6 +104,7 @@ class Trace:
                 compiled[result.number] = Graph(*lowered, recorder.device)
             self.graph: Graph = compiled[result.number]
             self.inputs = [x if x.ndim == 2 else x[..., None].flatten(1) for x in inputs]
+            self.requires_grad = recorder.requires_grad
             dtype, device = recorder.dtype, recorder.device
             self.uniforms = [
                 t if t.dtype == dtype and t.device == device else t.to(device, dtype)
@@ -134,8 +142,11 @@ class Trace:
         # The gap between the two precisions shows how much rounding matters here.
         noise = ((rough - exact).abs() + 1e-7 * exact.abs()).nan_to_num(0, 0).amax(0)
         allowed = noise * (100 if inputs[0].dtype == torch.float32 else 1e-3)
-        if own.shape != exact.shape or ((own - exact).abs() > allowed).double().mean() > 0.01:
-            raise Untraceable("gives other values than its trace does")
+        if own.shape == exact.shape:
+            wrong = ((own - exact).abs() > allowed) | (exact.isnan() & ~own.isnan())
+            if wrong.double().mean() <= 0.01:  # rounding may put a few points across a jump
+                return
+        raise Untraceable("gives other values than its trace does")
 
     @property
     def width(self) -> int:
