@@ -12,6 +12,9 @@ import torch
 
 import fosls_fast as ff
 from benchmarks.test_step import plasma
+from fosls_fast._training import train
+
+train.EXACT_WORK = float("inf")  # time exact iterations, at any size
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from cases import CASES

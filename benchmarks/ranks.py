@@ -9,6 +9,9 @@ import torch
 import torch.distributed as dist
 
 import fosls_fast as ff
+from fosls_fast._training import train
+
+train.EXACT_WORK = float("inf")  # time exact iterations, at any size
 
 
 def seconds(work, repeats):

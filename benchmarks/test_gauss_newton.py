@@ -28,6 +28,12 @@ def dtype():
     return torch.float64
 
 
+@pytest.fixture(autouse=True)
+def exact_steps(monkeypatch):
+    """These figures are of exact iterations, at any size."""
+    monkeypatch.setattr("fosls_fast._training.train.EXACT_WORK", float("inf"))
+
+
 def fused(net, loss):
     start = parameters_to_vector(net.parameters()).detach()
 

@@ -15,6 +15,12 @@ ROWS = [(name, "FoslsLoss") for name in cases.CASES if name[:3] in ("S1-", "S2-"
 ROWS += [("H1", "FoslsLoss"), ("H1", "HeatLoss")]
 
 
+@pytest.fixture(autouse=True)
+def exact_steps(monkeypatch):
+    """These figures are of exact iterations, at any size."""
+    monkeypatch.setattr("fosls_fast._training.train.EXACT_WORK", float("inf"))
+
+
 def to_target(case, kind, seed):
     """Seconds and iterations until the true error is on target; measuring it is not timed."""
     start = time.perf_counter()
