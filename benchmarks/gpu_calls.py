@@ -14,10 +14,10 @@ import fosls_fast as ff
 from benchmarks.test_step import plasma
 from fosls_fast._training import train
 
-train.EXACT_WORK = float("inf")  # time exact iterations, at any size
-
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from cases import CASES
+
+train.EXACT_WORK = float("inf")  # time exact iterations, at any size
 
 
 def laplacian(device, depth, width, points):
