@@ -49,20 +49,20 @@ def two_rods():
 
 
 @pytest.mark.parametrize(
-    ("make", "iterations"),
+    ("make", "points", "iterations"),
     [
-        pytest.param(lambda: cases.r4(1e-4), 150, id="R4 insulating", marks=SLOW),
-        pytest.param(lambda: cases.r4(1e4), 150, id="R4 conducting", marks=SLOW),
-        pytest.param(cases.r6, 30, id="R6"),
-        pytest.param(cases.r9, 30, id="R9"),
-        pytest.param(lambda: wall(1), 30, id="wall"),
-        pytest.param(lambda: wall(3), 40, id="wall in space", marks=SLOW),
-        pytest.param(cable, 250, id="cable", marks=SLOW),
+        pytest.param(lambda: cases.r4(1e-4), 1024, 150, id="R4 insulating", marks=SLOW),
+        pytest.param(lambda: cases.r4(1e4), 1024, 150, id="R4 conducting", marks=SLOW),
+        pytest.param(cases.r6, 300, 30, id="R6"),
+        pytest.param(cases.r9, 300, 30, id="R9"),
+        pytest.param(lambda: wall(1), 300, 30, id="wall"),
+        pytest.param(lambda: wall(3), 300, 40, id="wall in space", marks=SLOW),
+        pytest.param(cable, 2048, 250, id="cable", marks=SLOW),
     ],
 )
-def test_fosls(make, iterations, trained):
+def test_fosls(make, points, iterations, trained):
     case, hidden = make(), (16, 16, 16) if iterations > 40 else (12, 12)
-    loss = ff.FoslsLoss(case.problem, 1024 if iterations > 40 else 300)
+    loss = ff.FoslsLoss(case.problem, points)
     assert error(trained(loss, iterations, hidden), case) < 1e-4
 
 

@@ -143,7 +143,26 @@ class Collocation:
 
     def _spread(self, n: int, seed: int) -> list[np.ndarray]:
         counts = _shares(n, np.array([w.sum() for _, w in self.subdomains.rules]), "points")
-        return [self.subdomains.sample(k, count, seed + k) for k, count in enumerate(counts)]
+        near = [self._near_interfaces(k, count // 3, seed + k) for k, count in enumerate(counts)]
+        return [
+            np.concatenate([self.subdomains.sample(k, count - len(near[k]), seed + k), near[k]])
+            for k, count in enumerate(counts)
+        ]
+
+    def _near_interfaces(self, k: int, n: int, seed: int) -> np.ndarray:
+        """Up to n points of subdomain k, within the size of each interface and denser towards it.
+
+        Round a small inclusion u varies on that scale, and heat would leak between even points.
+        """
+        faces = [(key, face) for key, face in self._faces(int).items() if k in key]
+        found = [np.empty((0, self.problem.dimension))]
+        for key, face in faces if self.problem.dimension > 1 else ():
+            along, away = sobol(n // len(faces), 2, seed).T
+            index, size = pick(face.w, along)[0], np.ptp(face.x, axis=0).max()
+            inward = face.normal[index] * (-1 if key[0] == k else 1)
+            x = face.x[index] + inward * size * away[:, None] ** 2
+            found.append(x[self.subdomains.locate(x) == k])
+        return np.concatenate(found)
 
     def _faces(self, kind: type) -> dict[Any, Facet]:
         """The subdomains' faces on sides (str) or on interfaces (int), if there are several."""
