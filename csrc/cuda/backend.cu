@@ -243,11 +243,13 @@ void run(const Context& context, const Program& program, const Operands<T>& oper
   std::copy(operands.inputs.begin(), operands.inputs.end(), job.inputs);
   std::copy(operands.outputs.begin(), operands.outputs.end(), job.outputs);
 
-  // Small blocks hide each other's waits, and large ones finish a lone tile sooner.
+  // Small blocks hide each other's waits. Large ones finish a lone tile sooner, and wide layers
+  // keep them busy with fewer partial sums.
   const Index tiles = divide_up(operands.points, kPoints);
-  int each = int(std::min<Index>(most_warps<T>(true) / 4, divide_up(tiles, card.multiprocessors)));
-  // TUNE
-  if (const char* forced = std::getenv("FOSLS_EACH")) each = std::min(each, std::atoi(forced));
+  const bool wide = std::any_of(program.regions.begin(), program.regions.end(),
+                                [](const Step& step) { return step.width > 128; });
+  const int each = int(
+      std::min<Index>(wide ? 1 : most_warps<T>(true) / 4, divide_up(tiles, card.multiprocessors)));
   const int warps = most_warps<T>(true) / each;
   // Half of a multiprocessor's memory is left to cache the arenas.
   const Index room = std::min(card.multiprocessor_memory / 2 / each, card.block_memory);

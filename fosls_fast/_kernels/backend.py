@@ -87,8 +87,8 @@ def is_fused(
 
 
 def favours_perceptrons(like: torch.Tensor) -> bool:
-    """Whether the device has a kernel for plain perceptrons that is much quicker than a program."""
-    return like.is_cuda and cards.variant(like.device, like.dtype).engine == "wgmma"
+    """Whether the device's kernels for perceptrons beat a program, even sweeping twice."""
+    return like.is_cuda and not _obstacle(like.device, like.dtype)
 
 
 _allocate_on_cpu = partial(torch.empty, dtype=torch.uint8, device=torch.device("cpu"))

@@ -1,7 +1,7 @@
 """Which CUDA kernels run a call, and the check that each variant passes before its first use."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -22,8 +22,6 @@ from .network import Layers
 MOST_LAYERS, MOST_STREAMS, MOST_PRODUCTS = 100, 256, 256
 # As in csrc/cuda/interpreter.cuh.
 MOST_UNIFORMS, MOST_ARRAYS = 384, 16
-
-LEAST_WORK = 2e8  # multiply-adds of a forward sweep
 
 # Compute capabilities whose tensor cores multiply TF32 over three times as fast as FMAs do float32.
 # On the others, GeForce cards among them, three TF32 products would be slower than one by FMAs.
@@ -61,12 +59,17 @@ def excess(layers: Layers, jets: Sequence[Seeds]) -> str | None:
     return None
 
 
-def fits_registers(tensors: Sequence[Tensor], streams: int, points: int) -> bool:
-    """Whether the Hopper kernel takes a perceptron, with work enough to repay two more passes."""
-    thin, wide = max(tensors[0].shape[1], len(tensors[-1])), max(map(len, tensors))
-    work = points * streams * sum(tensor.numel() for tensor in tensors)
-    within = thin <= 16 and wide <= 128 and streams <= 6  # as in csrc/cuda/hopper/layout.cuh
-    return within and len(tensors) <= 2 * MOST_LAYERS and work >= LEAST_WORK
+def side_by_side_on_card(jobs: Sequence[Callable[[], None]]) -> None:
+    """Queue each job on a stream of its own. In a graph that costs the host nothing."""
+    main = torch.cuda.current_stream()
+    streams = [torch.cuda.Stream() for _ in jobs]
+    for stream in streams:
+        stream.wait_stream(main)
+    for stream, job in zip(streams, jobs, strict=True):
+        with torch.cuda.stream(stream):
+            job()
+    for stream in streams:
+        main.wait_stream(stream)
 
 
 class Cards:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .autograd import apply, is_batched, spread, through_torch
 from .compiler.trace import Trace, lay_out
+from .cuda import side_by_side_on_card
 from .derivatives import trace_function
 from .nested import dense_jacobian, leaves, pull_each
 
@@ -118,14 +119,27 @@ class _Squares(torch.autograd.Function):
     def forward(ctx: Any, parts: list[tuple[Trace, Tensor]], *tensors: Tensor) -> Tensor:
         offsets, size = lay_out(tensors, [True] * len(tensors))
         places = dict(zip(map(id, tensors), offsets, strict=True))
-        sums = parts[0][1].new_zeros(size + 1)
-        for trace, weights in parts:
+        like = parts[0][1]
+
+        def add(trace: Trace, weights: Tensor, sums: Tensor) -> None:
             inward = tuple([id(x) in places for x in trace.inputs])
             at = tuple([places.get(id(t), -1) for t in trace.uniforms])
             pulled = iter(trace.squares(weights, at, inward, sums))
             for x in trace.inputs:
                 if id(x) in places:
                     sums[places[id(x)] :][: x.numel()] += next(pulled).flatten()
+
+        if like.is_cuda and len(parts) > 1 and torch.cuda.is_current_stream_capturing():
+            # A boundary's few points fill no card, yet take as long as many would.
+            rows = like.new_zeros(len(parts), size + 1)
+            side_by_side_on_card(
+                [partial(add, *p, row) for p, row in zip(parts, rows, strict=True)]
+            )
+            sums = rows.sum(0)
+        else:
+            sums = like.new_zeros(size + 1)
+            for part in parts:
+                add(*part, sums)
         ctx.parts, ctx.ids, ctx.gradient = parts, list(places), sums[:-1]
         ctx.save_for_backward(*tensors)
         return sums[-1].clone()

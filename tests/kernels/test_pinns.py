@@ -5,7 +5,7 @@ import torch
 from networks import PINNS
 
 import fosls_fast as ff
-from fosls_fast._kernels import backend, cuda
+from fosls_fast._kernels import backend
 from fosls_fast._kernels.compiler.trace import Trace
 
 from .modules import check_random
@@ -40,11 +40,10 @@ def test_loss_and_gradient(name, route, float64):
     [("N1", 2), ("N2", 1), ("N4", 2), ("N5-factorised", 2), ("N6", 1), ("N7-gated", 0), ("N9", 1)],
 )
 def test_a_perceptron_within_a_residual_can_take_its_own_kernel(name, splits, float64, monkeypatch):
-    """As it does on Hopper. Not so with a trained operator, third derivatives, pairs or gates."""
+    """As it does on a GPU. Not so with a trained operator, third derivatives, pairs or gates."""
     calls, around = [], Trace._around_perceptron
     monkeypatch.setattr(Trace, "_around_perceptron", lambda *a: calls.append(around(*a)))
     monkeypatch.setattr(backend, "favours_perceptrons", lambda like: True)
-    monkeypatch.setattr(cuda, "LEAST_WORK", 0)
     test_loss_and_gradient(name, "loss", None)
     assert len(calls) == splits
 
@@ -52,7 +51,6 @@ def test_a_perceptron_within_a_residual_can_take_its_own_kernel(name, splits, fl
 @pytest.mark.parametrize("seed", range(12))
 def test_random_residuals_around_a_perceptron(seed, monkeypatch):
     monkeypatch.setattr(backend, "favours_perceptrons", lambda like: True)
-    monkeypatch.setattr(cuda, "LEAST_WORK", 0)
     check_random(seed, torch.float64, "fused", make=Wrapped)
 
 

@@ -5,5 +5,5 @@
 - `calculus` adds Taylor-mode derivatives in the points, and the reverse sweep.
 - `schedule` orders a graph into the steps that csrc/program.h defines.
 - `trace` keeps the programs and runs them; `reference` runs a graph by torch instead.
-- `perceptron` finds the part of a graph that Hopper's kernel for plain perceptrons can take.
+- `perceptron` finds the part of a graph that the CUDA kernels for plain perceptrons can take.
 """

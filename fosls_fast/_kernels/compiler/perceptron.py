@@ -1,4 +1,4 @@
-"""Finds a plain perceptron inside a graph, for a card whose own kernel for those beats a program.
+"""Finds a plain perceptron inside a graph, since on a GPU its own kernels beat a program.
 
 The graph then falls into three parts: a program for the streams that enter the perceptron, the
 perceptron, and a program for the residuals, which takes the streams that leave it as an input.
@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
+from ..cuda import MOST_LAYERS, MOST_STREAMS
 from ..network import activation_code
 from . import calculus
 from .calculus import Operator, Stream
 from .graph import Node, concat, make, ordered, rebuild, rewrite
 
+MOST_THIN = 16  # inputs and outputs, whose layers get no tensor cores in those kernels
 ACTIVATIONS = {
     ("function", (name, 0)): activation_code(name) for name in ("tanh", "sin", "sigmoid")
 }
@@ -53,7 +55,7 @@ def split(
     """
     nodes = ordered(outputs)
     ends = [node for node in nodes if _layer(node, sizes)]
-    if len(ends) < 3 or len(ends) != sum(node.op == "linear" for node in nodes):
+    if not 2 < len(ends) <= MOST_LAYERS or len(ends) != sum(node.op == "linear" for node in nodes):
         return None
     slots: list[int] = []
     codes: list[int] = []
@@ -66,6 +68,8 @@ def split(
                 return None
             codes.insert(0, ACTIVATIONS[h.op, h.data])
             z = below
+    if max(h.width, end.width) > MOST_THIN:
+        return None
     found: list[tuple[list[int], list[Node], list[Node]]] = []
 
     def leaving(s: int) -> Node:
@@ -75,7 +79,7 @@ def split(
     def carry(roots: Sequence[Node], group: int, operators: Iterable[Operator]) -> Stream:
         operators = list(operators)
         keys = sorted(calculus.closure(operators), key=_order)
-        if found or _order(keys[-1]) > 2:
+        if found or _order(keys[-1]) > 2 or sum(map(len, keys)) >= MOST_STREAMS:
             raise _Unfit
         place = {key[0][0]: s for s, key in enumerate(keys, 1) if calculus.is_plain(key)}
         terms = [(s, axes, c) for s, key in enumerate(keys, 1) for axes, c in key if len(axes) == 2]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import backend, cuda, ops
+from .. import backend, ops
 from ..jets import Axes
 from ..nested import as_columns
 from ..network import ACTIVATIONS, Layers
@@ -248,15 +248,7 @@ class Trace:
                 {i for i, at in enumerate(offsets) if at >= 0},
             )
             programs[key] = perceptron.split(self.graph.outputs, sizes, trained, len(self.inputs))
-        if parts := programs[key]:
-            tensors = [self.uniforms[slot] for slot in parts.slots]
-            fit = cuda.fits_registers(tensors, len(parts.seeds), len(self.inputs[0]))
-            return (
-                parts
-                if fit and backend.is_fused("auto", tensors[0].device, tensors[0].dtype)
-                else None
-            )
-        return None
+        return programs[key]
 
     def _around_perceptron(
         self, parts: perceptron.Split, weights: Tensor, offsets: Offsets, sums: Tensor
