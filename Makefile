@@ -25,6 +25,7 @@ benchmark: fused .venv/peers
 	$(BIN)/python benchmarks/time_to_error.py fosls_fast search scikit-fem deepxde
 	$(BIN)/python benchmarks/inclusions.py
 	$(BIN)/python benchmarks/memory.py
+	for name in pinns frameworks share; do OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.$$name || exit; done
 	for n in 1 2; do \
 		$(BIN)/torchrun --nnodes 1 --master-addr 127.0.0.1 --nproc-per-node $$n benchmarks/ranks.py \
 			|| exit; \

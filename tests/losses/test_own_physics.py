@@ -199,3 +199,12 @@ def test_what_holds_at_one_point_of_many_is_seen(net_for):
 def test_an_error_in_a_function_names_its_residual():
     with pytest.raises(IndexError, match="residual 'r'.*second="):
         ff.ResidualLoss({"r": ff.Residual(lambda x, jet: jet.second[:, 0, 0], INSIDE)})
+
+
+def test_a_residual_may_need_its_networks_device():
+    other = ff.MLP([2, 3, 1]).to("meta")
+    loss = ff.ResidualLoss({"r": ff.Residual(lambda x, j: j.value - ff.jet(other, x).d(0), INSIDE)})
+    net, other = ff.MLP([2, 3, 1]).double(), ff.MLP([2, 3, 1]).double()
+    x = INSIDE.clone().requires_grad_()
+    torch.testing.assert_close(loss(net), (net(x) - slope(other(x), x)).square().mean())
+    assert loss.objective.capturable(net)  # both networks are in the one pass

@@ -223,8 +223,11 @@ class _Trial:
                     raise ValueError(
                         f"{self.label} is not finite at some of its points, whatever the network"
                     )
-        except RuntimeError:
-            pass  # it needs the network's dtype, device or graph, or all its points at once
+        except (RuntimeError, ValueError) as error:
+            # The function's own errors, which have a note, wait for the first step: it may need
+            # the network's dtype, device or graph, or all its points at once.
+            if not hasattr(error, "__notes__"):
+                raise
 
     @lasting()
     @torch.enable_grad()
