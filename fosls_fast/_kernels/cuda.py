@@ -1,6 +1,7 @@
 """Which CUDA kernels run a call, and the check that each variant passes before its first use."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -70,6 +71,20 @@ def side_by_side_on_card(jobs: Sequence[Callable[[], None]]) -> None:
             job()
     for stream in streams:
         main.wait_stream(stream)
+
+
+def waits_for_card(work: Callable[[], object]) -> bool:
+    """Whether `work` makes the host wait once it has run before, which a graph cannot capture."""
+    work()
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 class Cards:

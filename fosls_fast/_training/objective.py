@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._kernels import Batch, Network, loss_and_gradient, sum_squares
+from .._kernels.cuda import waits_for_card
 from .._kernels.nested import gradients
 from .._lsq.streams import join, structure
 from . import library_terms
@@ -90,7 +91,10 @@ class Objective:
     def capturable(self, net: Network) -> bool:
         """Whether `value` and its backward never wait for the device."""
         subject = Subject.of(net, self.widths)
-        return all(evaluator.capturable(subject) for evaluator in self._evaluators)
+        if not all(evaluator.capturable(subject) for evaluator in self._evaluators):
+            return False
+        # A traced function may still copy a constant to the card, or read a coefficient from it.
+        return subject.place[1].type != "cuda" or not waits_for_card(lambda: self.value(net))
 
     def reweigh(self) -> None:
         """Write `weights` into the tensors that a captured CUDA graph reads."""

@@ -67,6 +67,18 @@ def test_pinns(name):
     assert name == "N3" or torch.equal(*results[:2])  # torch's cumsum need not repeat
 
 
+@pytest.mark.parametrize(
+    ("constant", "capturable"),
+    [(lambda x: torch.tensor(2.0), True), (lambda x: torch.tensor([2.0], device=x.device), False)],
+)
+def test_a_residual_that_waits_for_the_card_is_not_captured(constant, capturable):
+    residual = ff.Residual(lambda x, j: j.d(0) - constant(x) * j.value, torch.rand(99, 2))
+    loss, net = ff.ResidualLoss({"r": residual}), ff.MLP([2, 8, 8, 1]).to(DEVICE)
+    assert loss.objective.capturable(net) == capturable
+    losses = ff.train(net, loss, 20, optimizer=torch.optim.Adam).losses
+    assert losses[-1] < losses[5] < losses[0]
+
+
 def test_a_captured_step_follows_a_coefficient_and_the_weights():
     with torch.device(DEVICE):
         pinn = PINNS["N2"]()

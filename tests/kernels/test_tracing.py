@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fosls_fast as ff
-from fosls_fast._kernels import backend, ops
+from fosls_fast._kernels import Pointwise, backend, ops
 from fosls_fast._kernels.compiler import schedule, trace
 from fosls_fast._kernels.compiler.formulas import FORMULAS
 
@@ -196,6 +196,19 @@ def test_inference_mode_and_autocast_change_nothing():
         first = ff.jet(net, x, backend="fused").d(0, 0, 1)
     again = ff.jet(net, x, backend="fused").d(0, 0, 1)
     assert torch.equal(first, again) and again.requires_grad
+
+
+def test_a_jacobian_reaches_computed_weights_under_no_grad():
+    w, x = torch.randn(2, 4, 2, requires_grad=True), torch.rand(5, 2, 2).double()
+
+    def rows(x):
+        return torch.einsum("nid,iod->no", x, w.to(x)).sin()
+
+    with torch.no_grad():
+        pointwise = Pointwise(rows, [x], "fused")
+        _, matrix = pointwise.jacobian([w])
+    assert pointwise.trace
+    assert_agree(matrix.sum(0).float(), gradient(rows(x).sum(), [w]).double())
 
 
 def test_distances():

@@ -106,11 +106,9 @@ class Trace:
             self.inputs = [x if x.ndim == 2 else x[..., None].flatten(1) for x in inputs]
             self.requires_grad = recorder.requires_grad
             dtype, device = recorder.dtype, recorder.device
-            self.uniforms = [
-                t if t.dtype == dtype and t.device == device else t.to(device, dtype)
-                for t in recorder.uniforms
-            ]
-            self.uniforms += [self.uniforms[slot].take(at) for slot, at in self.graph.gathers]
+            with torch.enable_grad():  # a Jacobian needs the way back to the parameters
+                self.uniforms = [_move(tensor, dtype, device) for tensor in recorder.uniforms]
+                self.uniforms += [self.uniforms[slot].take(at) for slot, at in self.graph.gathers]
             if (size := min(len(inputs[0]), MOST_CHECKED).bit_length()) not in self.graph.checked:
                 self._check(function, [x[:MOST_CHECKED].detach().clone() for x in inputs])
                 self.graph.checked.add(size)
@@ -322,6 +320,14 @@ class Trace:
             matrix[:, start:end] = 0
         program.run(self.uniforms, self.inputs, [r, matrix])
         return r, matrix.view(len(like), self.width, size)
+
+
+def _move(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if tensor.device == device:
+        return tensor if tensor.dtype == dtype else tensor.to(dtype)
+    if tensor.ndim == 0 and tensor.is_cpu and not tensor.requires_grad:  # a copy would wait
+        return torch.full((), tensor.item(), dtype=dtype, device=device)
+    return tensor.to(device, dtype)
 
 
 def _gradient(
