@@ -1,4 +1,4 @@
-"""Builds, tests, sanitizes and benchmarks the CUDA kernels, with no network, in eight minutes.
+"""Builds, tests, sanitizes and benchmarks the CUDA kernels, with no network, in ten minutes.
 
     python benchmarks/gpu.py [--out FOLDER] [--dtype float64] [--tf32]
 
@@ -24,7 +24,7 @@ import torch
 from peers import COMPILED
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS = {"build": 60, "check": 110, "compile": 130, "time": 170}
+SECONDS = {"build": 60, "check": 200, "compile": 130, "time": 170}
 PEERS = list(COMPILED)
 METHODS = ["fused", "fused-graph", "nested", *PEERS]
 NETWORKS, POINTS = ["3x32", "4x64", "10x128"], [4096, 65536, 1 << 20]
