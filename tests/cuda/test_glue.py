@@ -75,7 +75,8 @@ def test_programs_have_a_trial_of_their_own(gpu, dtype):
     assert "program's output was off by nan" in gpu.cards.obstacle(CPU, dtype, programs=True)
     gpu.card.idle, gpu.cards.verdicts = False, {}
     ff.jet(torch.sin, torch.ones(3, 2, dtype=dtype), backend="fused")
-    assert ff.backend_info()["cuda_variants"] == {f"programs by mma for {dtype} on cpu": "passed"}
+    verdicts = {str(variant): refusal for variant, refusal in gpu.cards.verdicts.items()}
+    assert verdicts == {f"programs by mma for {dtype} on cpu": None}
 
 
 def test_a_card_that_does_nothing_is_refused(gpu):
