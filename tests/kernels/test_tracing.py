@@ -29,7 +29,10 @@ def test_random_modules_and_residuals(seed, dtype, engine):
 
 @pytest.mark.parametrize(
     "seed",
-    [*range(6, 30), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 500)]],
+    [
+        *range(12, 20),
+        *[pytest.param(seed, marks=pytest.mark.slow) for seed in (*range(6, 12), *range(20, 500))],
+    ],
 )
 def test_more_random_modules_and_residuals(seed):
     check_random(seed, F64, "fused")
