@@ -1,10 +1,6 @@
-"""Neural least-squares solvers for diffusion and heat conduction."""
+"""Fast losses and a solver for diffusion and heat conduction."""
 
-from ._front.fit import Fit, fit
-from ._front.load import load
-from ._front.plot import plot
-from ._front.solve import solve
-from ._front.surrogate import surrogate
+from ._inverse.fit import Fit, fit
 from ._kernels import MLP, Jet, Sine, backend_info, fuse, jet
 from ._physics.given import Ansatz
 from ._problems.conditions import Dirichlet, Neumann, Periodic, Radiation, Robin
@@ -14,8 +10,12 @@ from ._problems.geometry import Ball, Box, Disk, Interval, Polygon
 from ._problems.measured import Gridded, Scattered
 from ._problems.points import Grid
 from ._problems.problems import Diffusion, Heat, Material
+from ._results.load import load
+from ._results.plot import plot
 from ._results.solution import NotConverged, Solution
 from ._results.surrogate import Surrogate
+from ._solver import solve
+from ._surrogate.surrogate import surrogate
 from ._training.losses.custom import Residual, ResidualLoss
 from ._training.losses.eigenframe import EigenframeLoss
 from ._training.losses.fosls import FoslsLoss

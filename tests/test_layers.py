@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["_kernels", "_lsq", "_problems", "_physics", "_results", "_front", "_training"]
+LAYERS = ["_kernels", "_lsq", "_linalg", "_problems", "_physics", "_spaces", "_results", "_solver"]
+LAYERS += ["_training", "_inverse", "_surrogate"]
 
 
 def imports(path):

@@ -8,7 +8,6 @@ from .jets import Jet, LazyJet
 from .network import MLP, Layers, Sine
 from .operations import features, gram, jacobian, jet_forward, loss_and_gradient, residuals
 from .pointwise import Pointwise, sum_squares
-from .threads import one_thread, side_by_side, threads_for
 
 __all__ = [
     "MLP",
@@ -28,11 +27,8 @@ __all__ = [
     "gram",
     "jacobian",
     "jet",
-    "one_thread",
     "jet_forward",
     "residuals",
-    "side_by_side",
     "loss_and_gradient",
     "sum_squares",
-    "threads_for",
 ]

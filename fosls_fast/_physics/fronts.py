@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._problems.breaks import breaks
 from .._problems.conductivity import eigenpairs
 from .._problems.data import At, evaluate
 from .._problems.problems import Heat
 from .residuals import capacity
+from .survey import breaks
+
+SCAN = 257  # points at which the initial state is searched
 
 
 def penetration(diffusivity: float, t: Tensor, length: float) -> Tensor:
@@ -51,13 +53,13 @@ def fronts(problem: Heat) -> tuple[Front, ...]:
 
     def profile(s: np.ndarray) -> np.ndarray:
         x = torch.from_numpy(a + (b - a) * s)[:, None]
-        return evaluate(problem.initial, "initial", At(x)).numpy()[:, None]
+        return evaluate(problem.initial, "initial", At(x)).numpy()
 
     found, step, medium = [], 1e-5, problem.media[0]
-    for s in breaks(profile):
+    for s in breaks(profile, profile((np.arange(SCAN) + 0.5) / SCAN), SCAN) or ():
         # A parabola through three points on each side gives that side's value and slope.
         sides = [np.array([1.0, 2, 3]) * sign for sign in (-1, 1)]
-        left, right = (np.polyfit(k, profile(s + step * k)[:, 0], 2) for k in sides)
+        left, right = (np.polyfit(k, profile(s + step * k), 2) for k in sides)
         _, kink, jump = (right - left).tolist()
         x = torch.tensor([[a + (b - a) * s]], dtype=torch.float64)
         at = At(x, x.new_zeros(1), x.new_full((1,), (left[2] + right[2]) / 2))

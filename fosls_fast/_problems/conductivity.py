@@ -90,6 +90,14 @@ def is_nonlinear(conductivity: Conductivity) -> bool:
     return any(isinstance(part, Nonlinear) for part in parts(conductivity))
 
 
+def is_isotropic(conductivity: Conductivity, at: At) -> bool:
+    """Whether Λ is given as one number a point. `at` must hold more points than Λ has rows."""
+    if isinstance(conductivity, FieldAligned):
+        return False
+    result, (n, d) = _call(conductivity, "conductivity", at), at.x.shape
+    return result.numel() == 1 or (result.numel() == n and result.shape != (d, d))
+
+
 def eigenpairs(conductivity: Conductivity, at: At, name: str = "conductivity") -> Eigenpairs:
     """The eigenpairs of Λ at points."""
     if isinstance(conductivity, FieldAligned):

@@ -231,9 +231,9 @@ def _check_signature(function: Callable[..., Any], name: str, arguments: list[st
 
 
 def _tangent(value: Nonlinear, name: str, at: At) -> Tensor:
-    """A nonlinear datum with the right value and, for autograd, the right slope in u.
+    """A nonlinear datum with the right value and, for autograd, two right derivatives in u.
 
-    Central differences give the slope, so that functions written in NumPy work too.
+    Central differences give those, so that functions written in NumPy work too.
     """
     if at.u is None:
         raise TypeError(f"{name} is Nonlinear, which is not supported here; use solve")
@@ -245,7 +245,14 @@ def _tangent(value: Nonlinear, name: str, at: At) -> Tensor:
     result = function(u)
     if not at.u.requires_grad or result.shape[:1] != u.shape:
         return result
-    step = 1e-6 * (u.abs() + 1e-3 * u.abs().max()).clamp(min=1e-30)
+    step = 2e-5 * (u.abs() + 1e-3 * u.abs().max()).clamp(min=1e-30)
     shape = (-1,) + (1,) * (result.ndim - 1)
-    slope = (function(u + step) - function(u - step)) / (2 * step).reshape(shape)
-    return result + slope.nan_to_num(0.0, 0.0, 0.0) * (at.u - u).reshape(shape)
+    above, below, step, change = (
+        function(u + step),
+        function(u - step),
+        step.reshape(shape),
+        (at.u - u).reshape(shape),
+    )
+    slope = ((above - below) / (2 * step)).nan_to_num(0.0, 0.0, 0.0)
+    bend = ((above - 2 * result + below) / step**2).nan_to_num(0.0, 0.0, 0.0)
+    return result + (slope + bend * change / 2) * change

@@ -90,22 +90,47 @@ class Gridded(Measured):
 
     `method` is "pchip" (C¹, never beyond the neighbouring values), "linear", "nearest" or "cubic"
     (C², may overshoot). The default is "pchip", or "linear" for matrices, which keeps them
-    positive definite.
+    positive definite. With "cells", the axes are the edges of cells, each of which has one value.
     """
 
     def __init__(
         self, axes: Any, values: ArrayLike, method: str | None = None, *, time: bool = False
     ) -> None:
         grid = _read_axes(axes)
-        data = _read_values(values, tuple(map(len, grid)), len(grid))
+        cells = method == "cells"
+        data = _read_values(values, tuple(len(axis) - cells for axis in grid), len(grid))
         for k, axis in enumerate(grid):
             order = np.argsort(axis)
+            if cells:
+                if (abs(np.diff(order)) != 1).any():
+                    raise ValueError(
+                        f"axes[{k}] are edges of cells, so they must ascend or descend"
+                    )
+                grid[k], data = axis[order], data.take(np.minimum(order[:-1], order[1:]), k)
+                continue
             grid[k], data = axis[order], data.take(order, k)
         method = _choose(method, "linear" if data.ndim == len(grid) + 2 else "pchip", _SPLINES)
         lo, hi = np.array([axis[[0, -1]] for axis in grid]).T
         super().__init__(lo, hi, method, time)
-        self.axes = tuple(grid)
+        self.axes = tuple((axis[1:] + axis[:-1]) / 2 if cells else axis for axis in grid)
+        self.values = data
         self._spline, self.knots = _spline(grid, data, method)
+
+    def steps(self) -> Array | None:
+        """If the values are constant in patches, the flat boxes [F, 2, d] where they jump."""
+        if self.method not in ("nearest", "cells"):
+            return None
+        assert self.knots is not None
+        d, faces = len(self.knots), []
+        edges = [
+            np.r_[a, knots, b] for a, knots, b in zip(self.lo, self.knots, self.hi, strict=True)
+        ]
+        for axis in range(d):
+            changes = np.diff(self.values, axis=axis) != 0
+            index = np.argwhere(changes.any(tuple(range(d, changes.ndim))))
+            ends = index[:, None] + [np.arange(d) == axis, np.ones(d, int)]
+            faces.append(np.stack([edges[k][ends[..., k]] for k in range(d)], 2))
+        return np.concatenate(faces)
 
 
 class Scattered(Measured):
@@ -230,6 +255,10 @@ def _nearest(x: Array, y: Array) -> tuple[Array, Array, int]:
     return np.concatenate([x[:1], (x[1:] + x[:-1]) / 2, x[-1:]]), y, 0
 
 
+def _cells(x: Array, y: Array) -> tuple[Array, Array, int]:
+    return x, y, 0
+
+
 def _linear(x: Array, y: Array) -> tuple[Array, Array, int]:
     return np.pad(x, 1, "edge"), y, 1
 
@@ -259,14 +288,20 @@ def _cubic(x: Array, y: Array) -> tuple[Array, Array, int]:
     return spline.t, spline.c, spline.k
 
 
-_SPLINES = {"pchip": _pchip, "linear": _linear, "nearest": _nearest, "cubic": _cubic}
+_SPLINES = {
+    "pchip": _pchip,
+    "linear": _linear,
+    "nearest": _nearest,
+    "cubic": _cubic,
+    "cells": _cells,
+}
 
 
 def _spline(
     grid: list[Array], data: Array, method: str
 ) -> tuple[Callable[[Array], Array], tuple[Array, ...]]:
     """The tensor-product spline over the unit cube, and its inner knots in the user's units."""
-    from scipy.interpolate import NdBSpline
+    from scipy.interpolate import BSpline, NdBSpline
 
     knots, degrees, coefficients = [], [], data
     for k, axis in enumerate(grid):
@@ -278,7 +313,38 @@ def _spline(
         logarithm, inner = _spline(grid, np.log(data), method)
         return _Exp(logarithm), inner
     unit = tuple((t - t[0]) / (t[-1] - t[0]) for t in knots)
-    return NdBSpline(unit, coefficients, tuple(degrees)), tuple(np.unique(t)[1:-1] for t in knots)
+    inner = tuple(np.unique(t)[1:-1] for t in knots)
+    if not any(degrees):
+        return _Steps(unit, coefficients), inner
+    if len(grid) == 1:
+        return _Series(BSpline(unit[0], coefficients, degrees[0])), inner
+    return NdBSpline(unit, coefficients, tuple(degrees)), inner
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """One value between each two edges along each axis."""
+
+    edges: tuple[Array, ...]
+    values: Array
+
+    def __call__(self, unit: Array, /) -> Array:
+        pairs = zip(self.edges, unit.T, strict=True)
+        return self.values[tuple(np.searchsorted(edges[1:-1], x, "right") for edges, x in pairs)]
+
+
+@dataclass(frozen=True)
+class _Series:
+    """A spline of one variable. SciPy walks from knot to knot, so it gets the points in order."""
+
+    spline: Callable[[Array], Array]
+
+    def __call__(self, unit: Array, /) -> Array:
+        order = np.argsort(unit[:, 0], kind="stable")
+        ordered = self.spline(unit[order, 0])
+        values = np.empty_like(ordered)
+        values[order] = ordered
+        return values
 
 
 def _choose(method: str | None, default: str, methods: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from .files import PathLike, as_path, replacing
-from .survey import Probes, Survey
+from .sampling import Probes, Sampler
 
 CELLS = ("line", "triangle", "tetra")
 # ParaView cannot read the integer data that meshio writes in version 5.1 of the legacy format.
@@ -20,17 +20,17 @@ FRAMES = 21  # of a time series, unless times are given
 
 
 def write(
-    survey: Survey, path: PathLike, times: Sequence[float] | None, resolution: Any, flux: bool
+    sampler: Sampler, path: PathLike, times: Sequence[float] | None, resolution: Any, flux: bool
 ) -> None:
     """Write one .vtu or .vtk file, or a .pvd file and its frames."""
     import meshio
 
-    path, d = as_path(path), survey.layout.domain.dimension
-    frames = _frames(survey, path, times)
+    path, d = as_path(path), sampler.layout.domain.dimension
+    frames = _frames(sampler, path, times)
     series = path not in frames
     with replacing([*frames, path] if series else [path]) as drafts:
-        mesh = survey.mesh(resolution, RESOLUTIONS[d - 1], list(frames.values()))
-        probes, in_space = Probes(survey, mesh), ((0, 0), (0, 3 - d))
+        mesh = sampler.mesh(resolution, RESOLUTIONS[d - 1], list(frames.values()))
+        probes, in_space = Probes(sampler, mesh), ((0, 0), (0, 3 - d))
         points, cells = np.pad(mesh.points, in_space), {CELLS[d - 1]: mesh.cells.astype(np.int32)}
         regions = {"region": [mesh.regions.astype(np.int32)]}
         for draft, (frame, t) in zip(drafts, frames.items(), strict=False):
@@ -42,9 +42,11 @@ def write(
             _collection(frames).write(drafts[-1], "utf-8", xml_declaration=True)
 
 
-def _frames(survey: Survey, path: Path, times: Sequence[float] | None) -> dict[Path, float | None]:
+def _frames(
+    sampler: Sampler, path: Path, times: Sequence[float] | None
+) -> dict[Path, float | None]:
     """The files of values, each with its time."""
-    suffix, end = path.suffix.lower(), survey.duration
+    suffix, end = path.suffix.lower(), sampler.duration
     if suffix in FORMATS:
         if times is not None and len(times) > 1:
             raise ValueError(
@@ -55,7 +57,7 @@ def _frames(survey: Survey, path: Path, times: Sequence[float] | None) -> dict[P
     if suffix != ".pvd" or end is None:
         endings = ".vtu or .vtk" + (", as this is steady" if end is None else ", or .pvd")
         raise ValueError(f"path must end in {endings}; got {str(path)!r}")
-    times = times or survey.story(FRAMES)
+    times = times or sampler.story(FRAMES)
     return {path.with_name(f"{path.stem}_{i:04}.vtu"): t for i, t in enumerate(sorted(set(times)))}
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from .._problems.geometry import Facet, Layout
 
 # Points evaluated at once. That bounds the memory of a query, yet leaves each of a thousand
 # patches enough points to pay for a call.
@@ -24,12 +26,8 @@ class Piece(NamedTuple):
     region: int
 
 
-# From pieces to points [N, d] on a surface, and its normals times their weights [N, d].
-Surface = Callable[[Sequence[Piece]], tuple[Tensor, Tensor]]
-
-
 class Field(ABC):
-    """Networks that give u and σ = Λ∇u in the user's units."""
+    """Gives u and σ = Λ∇u in the user's units."""
 
     @abstractmethod
     def __call__(self, x: Tensor, t: Tensor | None) -> Tensor:
@@ -43,9 +41,9 @@ class Field(ABC):
         """The first column alone, [N, 1], which may cost far less."""
         return self(x, t)[:, :1]
 
-    def inflow(self, surface: Surface, t: Tensor | None) -> Tensor:
-        """∫ σ·n over a surface: [m] for times t [m], or [1]. The pieces must not change with t."""
-        x, areas = surface(self.pieces(None))
+    def inflow(self, layout: Layout, side: str, t: Tensor | None) -> Tensor:
+        """∫ σ·n over a side: [m] for times t [m], or [1]. The pieces must not change with t."""
+        x, areas = wall_rule(wall_facets(layout, [side], self.pieces(None)))
         if t is None:
             return (evaluate(self, x, None, slice(1, None)) * areas).sum()[None]
         totals = []
@@ -65,6 +63,7 @@ class Accuracy:
     imbalance: float
     flux_refusal: str | None = None
     unbounded: tuple[str, ...] = ()  # sides whose outflow is infinite
+    resolved: tuple[float, ...] | None = None  # times from which the flux, and each outflow, hold
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +73,20 @@ class Residuals:
     points: Tensor  # [N, d]
     times: Tensor  # [m]; a lone zero if the solution is steady
     values: Tensor  # [N, m]
+
+
+def wall_facets(layout: Layout, sides: Collection[str], pieces: Sequence[Piece]) -> list[Facet]:
+    """Rules on those sides, graded because the flux may be singular where a side ends."""
+    facets = (facet for piece in pieces for facet in layout.surface(*piece, 24, graded=True))
+    return [facet for facet in facets if facet.side in sides]
+
+
+def wall_rule(facets: Sequence[Facet]) -> tuple[Tensor, Tensor]:
+    """Points [N, d], and outward normals times weights [N, d]."""
+    return (
+        torch.from_numpy(np.concatenate([f.x for f in facets])),
+        torch.from_numpy(np.concatenate([f.normal * f.w[:, None] for f in facets])),
+    )
 
 
 def evaluate(

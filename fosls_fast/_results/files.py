@@ -18,9 +18,9 @@ import numpy as np
 
 from .codec import POOLS, Kind, Reader, Unsaveable, Writer, require
 
-FORMAT, VERSION = "fosls_fast", 1
+FORMAT, VERSION = "fosls_fast", 2
 TENSORS = {"index": "U8", "reals": "F64", "integers": "I64"}
-MAX_INDEX = 1 << 26  # bytes of JSON: some 200,000 patches
+MAX_INDEX = 1 << 26  # bytes of JSON
 PathLike = str | os.PathLike[str]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._problems.data import At, as_float64, require
-from .._problems.geometry import Box, Facet, Layout
+from .._problems.data import At, as_float64, on_cpu, require
+from .._problems.geometry import Box, Layout
 from . import codec, export, files, plots, records
-from .field import BLOCK, Accuracy, Field, Piece, Residuals, evaluate
-from .survey import Survey
+from .field import BLOCK, Accuracy, Field, Residuals, evaluate, wall_facets, wall_rule
+from .sampling import Sampler
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,15 +51,20 @@ class Solution:
         # The sides whose outflow is infinite, which must be known without that cost.
         self._unbounded = unbounded if callable(accuracy) else accuracy.unbounded
 
+    @on_cpu()
     def __call__(self, x: Any, t: Any = None) -> Tensor:
         """u, [N]."""
         return evaluate(self.field.u, *self._query(x, t), slice(1))[:, 0]
 
+    @on_cpu()
     def flux(self, x: Any, t: Any = None) -> Tensor:
         """-Λ∇u, [N, d]."""
         self._require_flux()
-        return evaluate(self.field, *self._query(x, t), slice(1, None)).neg_()
+        points, times = self._query(x, t)
+        self._require_resolved(times, 0, "the flux")
+        return evaluate(self.field, points, times, slice(1, None)).neg_()
 
+    @on_cpu()
     def outflow(self, side: str, t: Any = None) -> Tensor:
         """The heat leaving through a side in a unit of time: a scalar, or one for each t."""
         sides = self.layout.domain.sides
@@ -72,10 +77,8 @@ class Solution:
                 "it or at its end; ramp the data, or use a Robin condition"
             )
         times = as_times(t, self.duration)
-        inflow = self.field.inflow(
-            lambda pieces: _rule(_facets(self.layout, [side], pieces)),
-            None if times is None else times.flatten(),
-        )
+        self._require_resolved(times, 1 + sides.index(side), f"the outflow through {side!r}")
+        inflow = self.field.inflow(self.layout, side, None if times is None else times.flatten())
         return -inflow.reshape(() if times is None else times.shape)
 
     @property
@@ -107,6 +110,7 @@ class Solution:
         """Heat produced, less heat stored and lost, relative to the heat that moves."""
         return self.accuracy.imbalance
 
+    @on_cpu()
     def plot(
         self,
         what: str = "u",
@@ -134,9 +138,10 @@ class Solution:
         residuals = self.residuals if what == "residual" else ()
         if what == "residual" and not residuals:
             raise ValueError("what is 'residual', but this solution has none; plot 'u' or 'flux'")
-        survey, times = Survey(self.field, self.layout, self.duration), self._moments(t)
-        return plots.draw_field(survey, what, residuals, times, (x, y, z), resolution, ax, style)
+        sampler, times = Sampler(self.field, self.layout, self.duration), self._moments(t)
+        return plots.draw_field(sampler, what, residuals, times, (x, y, z), resolution, ax, style)
 
+    @on_cpu()
     def write(self, path: files.PathLike, t: Any = None, *, resolution: int | None = None) -> None:
         """Write u and, unless it is refused, the flux on a mesh, for ParaView and the like.
 
@@ -145,9 +150,10 @@ class Solution:
             t: those times; by default the last, or 21 for a series.
             resolution: the intervals along each axis, before those added for fine detail.
         """
-        survey = Survey(self.field, self.layout, self.duration)
-        export.write(survey, path, self._moments(t), resolution, not self._flux_refusal)
+        sampler = Sampler(self.field, self.layout, self.duration)
+        export.write(sampler, path, self._moments(t), resolution, not self._flux_refusal)
 
+    @on_cpu()
     def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, from which `load` restores this without the problem."""
         files.write(path, SOLUTION, self)
@@ -168,6 +174,18 @@ class Solution:
     def _require_flux(self) -> None:
         if self._flux_refusal:
             raise NotConverged(self._flux_refusal, self)
+
+    def _require_resolved(self, times: Tensor | None, which: int, what: str) -> None:
+        resolved = self._accuracy.resolved if isinstance(self._accuracy, Accuracy) else None
+        if resolved and times is not None:
+            early = times[(times > 0) & (times < resolved[which])]
+            if len(early):
+                raise NotConverged(
+                    f"{what} is resolved from t = {resolved[which]:.3g} on, and not in the thin "
+                    f"layers at t = {early.min():.3g}; for that time, solve the same problem with "
+                    f"a duration of {min(100 * early.min(), 0.1 * (self.duration or 0)):.3g}",
+                    self,
+                )
 
     def _moments(self, t: Any) -> list[float] | None:
         """The times of a picture or file, if any were given."""
@@ -194,6 +212,8 @@ def _restore(**fields: Any) -> Solution:
     x = torch.from_numpy(np.stack([lo + (hi - lo) * share for share in (0.3, 0.7)]))
     shape = solution.field(x, None if end is None else x.new_tensor([0, end])).shape
     codec.require(shape == (2, 1 + len(lo)), "its field does not give u and the flux")
+    resolved, sides = solution.accuracy.resolved, solution.layout.domain.sides
+    codec.require(resolved is None or len(resolved) == 1 + len(sides), "its times fit no sides")
     return solution
 
 
@@ -279,24 +299,10 @@ def require_inside(layout: Layout, x: Tensor) -> None:
 def outflows(field: Field, layout: Layout, t: float | None) -> dict[str, Tensor]:
     """The outward integral of the flux over each side."""
     names = layout.domain.sides
-    facets = _facets(layout, set(names), field.pieces(t))
-    x, areas = _rule(facets)
+    facets = wall_facets(layout, set(names), field.pieces(t))
+    x, areas = wall_rule(facets)
     flux = -field(x, None if t is None else x.new_full((len(x),), t))[:, 1:]
     totals = dict.fromkeys(names, x.new_zeros(()))
     for facet, part in zip(facets, (flux * areas).split([len(f.w) for f in facets]), strict=True):
         totals[str(facet.side)] = totals[str(facet.side)] + part.sum()
     return totals
-
-
-def _facets(layout: Layout, sides: Collection[str], pieces: Sequence[Piece]) -> list[Facet]:
-    """Rules on those sides, graded because the flux may be singular where a side ends."""
-    facets = (facet for piece in pieces for facet in layout.surface(*piece, 24, graded=True))
-    return [facet for facet in facets if facet.side in sides]
-
-
-def _rule(facets: Sequence[Facet]) -> tuple[Tensor, Tensor]:
-    """Points [N, d], and outward normals times weights [N, d]."""
-    return (
-        torch.from_numpy(np.concatenate([f.x for f in facets])),
-        torch.from_numpy(np.concatenate([f.normal * f.w[:, None] for f in facets])),
-    )

@@ -11,14 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._lsq.patch import Patch
-from .._lsq.slabs import Slabs
-from .._problems.data import as_float64
+from .._problems.data import as_float64, on_cpu
+from .._problems.geometry import Layout
+from .._problems.geometry.records import Array
+from .._spaces.slabs import Slabs
+from .._spaces.space import Space
 from . import codec, files
-from .patchwork import CHUNK, Mosaic
-from .records.patches import MOSAIC, PATCH, SLABS, check_weights
+from .records.polynomials import SPACE, reals
+from .records.version1 import MOSAIC, PATCH, SLABS, check_weights
 from .solution import as_query
+from .version1.fields import Mosaic
+from .version1.patches import Patch
 
+CHUNK = 1 << 21  # numbers that are worked on at once
 EDGE = 0.9999  # coordinates stop short of ±1, where the slope of arccos is infinite
 MOST_PARAMETERS, MOST_DEGREE = 3, 1000
 
@@ -76,87 +81,41 @@ def chebyshev(coordinates: Tensor, degrees: Tensor) -> Tensor:
     return (coordinates.acos()[:, None] * degrees).cos().prod(2)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Surrogate:
-    """u for any values of the parameters within their ranges, as `surrogate` and `load` return it.
-
-    `error_estimate` is the largest error found at values that it was not fitted to, and `solves`
-    the number of direct solves that it took.
-    """
+@dataclass(frozen=True, eq=False)
+class Expansion:
+    """u over one box of the parameters: k shapes, whose amplitudes are Chebyshev series."""
 
     parameters: tuple[Parameter, ...]
     degrees: Tensor  # [m, n]
     coefficients: Tensor  # [m, K, order, k]: of each term, at the nodes of the slabs
-    mosaic: Mosaic  # of patches that give u alone
-    shapes: tuple[Tensor, ...]  # [size, k] a cell
+    space: Space | Mosaic
+    shapes: Array  # [k, N]
     slabs: Slabs | None
     offset: float
-    error_estimate: float
-    solves: int
 
-    @cached_property
-    def ranges(self) -> dict[str, tuple[float, float]]:
-        return {p.name: (p.low, p.high) for p in self.parameters}
-
-    @cached_property
-    def duration(self) -> float | None:
-        return None if self.slabs is None else self.slabs.edges[-1].item()
-
-    def __call__(self, x: Any, /, *time: Any, **values: Any) -> Tensor:
-        """u [N] at x, and for `Heat` at t, as in `model(x, t, k=23.0)`.
-
-        Each parameter is a number or [N], and autograd follows those that are tensors.
-        One point stands for as many as there are times or values.
-        """
-        if "t" in values and "t" not in self.ranges:
-            time = (*time, values.pop("t"))
-        if len(time) > 1 or values.keys() != self.ranges.keys():
-            call = ", ".join(["x", *"t"[: self.slabs is not None], *map("{}=".format, self.ranges)])
-            raise TypeError(
-                f"call this surrogate as model({call}); got the parameters {list(values)} and "
-                f"{len(time)} arguments for t"
-            )
-        x, t = as_query(self.mosaic.layout, self.duration, x, *time or [None])
-        z = self._coordinates(values, len(x))
-        if len(z) != 1:
-            x, t = x.expand(len(z), -1), None if t is None else t.expand(len(z))
-        return self._at(x, t, z) + self.offset
-
-    def _coordinates(self, values: dict[str, Any], count: int) -> Tensor:
-        """[1, n] or [N, n]."""
-        columns = [p.coordinate(p.checked(values[p.name])) for p in self.parameters]
-        if all(isinstance(column, float) for column in columns):
-            return torch.tensor([columns], dtype=torch.float64)
-        columns = [torch.as_tensor(column, dtype=torch.float64).reshape(-1) for column in columns]
-        for p, column in zip(self.parameters, columns, strict=True):
-            count = len(column) if count == 1 else count
-            if len(column) not in (1, count):
-                raise ValueError(f"{p.name} must be a number or [{count}], got [{len(column)}]")
-        return torch.stack(torch.broadcast_tensors(*columns), 1)
-
-    def _at(self, x: Tensor, t: Tensor | None, z: Tensor) -> Tensor:
-        """u - offset at checked points and times, for coordinates z [1, n] or [N, n]."""
-        if len(z) == 1 and (t is None or (len(t) and t.min() == t.max())):
-            return self.snapshots(x, None if t is None else t[:1], z)[:, 0]
-        u, (m, _, order, k) = x.new_empty(len(x)), self.coefficients.shape
+    def __call__(self, x: Tensor, t: Tensor | None, values: Tensor) -> Tensor:
+        """u [N] at checked points and times, for values [1, n] or [N, n] of the parameters."""
+        z = coordinates(self.parameters, values)
         table = self._table(z) if len(z) == 1 else None
-        for cell, group in self.mosaic.groups(x, k):
-            for index in group.split(CHUNK // (m * z.shape[1] + order * k) + 1):
-                times = None if t is None else t[index]
-                a = self._each(z[index], times) if table is None else self._in_time(table, times)
-                shapes = self.mosaic.patches[cell].jets(x[index], self.shapes[cell], False)
-                u[index] = (shapes[:, 0, 0] * a).sum(1)
-        return u
+        if (
+            table is not None
+            and not table.requires_grad
+            and (t is None or (len(t) and t.min() == t.max()))
+        ):
+            return self.snapshots(x, None if t is None else t[:1], z)[:, 0] + self.offset
+        u, (m, _, order, k) = x.new_empty(len(x)), self.coefficients.shape
+        for index in torch.arange(len(x)).split(CHUNK // (m * z.shape[1] + order * k) + 1):
+            times = None if t is None else t[index]
+            a = self._each(z[index], times) if table is None else self._in_time(table, times)
+            u[index] = (
+                torch.from_numpy(self.space.evaluate(self.shapes, x[index].numpy())) * a
+            ).sum(1)
+        return u + self.offset
 
     def snapshots(self, x: Tensor, times: Tensor | None, z: Tensor) -> Tensor:
         """u - offset [N, m] at m times, for z [1, n]. Summing the shapes first saves k-fold."""
-        a, patches = self._in_time(self._table(z), times).T, self.mosaic.patches
-        if len(patches) == 1:
-            return patches[0].jets(x, self.shapes[0] @ a, False)[:, 0, 0]
-        u = x.new_empty(len(x), a.shape[1])
-        for cell, index in self.mosaic.groups(x, a.shape[1]):
-            u[index] = patches[cell].jets(x[index], self.shapes[cell] @ a, False)[:, 0, 0]
-        return u
+        functions = self._in_time(self._table(z), times).numpy() @ self.shapes
+        return torch.from_numpy(self.space.evaluate(functions, x.numpy()))
 
     def _table(self, z: Tensor) -> Tensor:
         """The amplitudes [K, order, k]."""
@@ -171,20 +130,99 @@ class Surrogate:
         terms = chebyshev(z, self.degrees)
         if self.slabs is None or t is None:
             return terms @ self.coefficients[:, 0, 0]
-        (slab, basis), result = self.slabs.locate(t), z.new_empty(len(z), self.shapes[0].shape[1])
+        (slab, basis), result = self.slabs.locate(t), z.new_empty(len(z), len(self.shapes))
         for i in slab.unique().tolist():
             nodes = torch.tensordot(terms[slab == i], self.coefficients[:, i], 1)
             result[slab == i] = (basis[slab == i, :, None] * nodes).sum(1)
         return result
 
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Surrogate:
+    """u for any values of the parameters within their ranges, as `surrogate` and `load` return it.
+
+    `error_estimate` is the largest error found at values that it was not fitted to, and `solves`
+    the number of direct solves that it took.
+    """
+
+    pieces: tuple[Expansion, ...]  # which tile the ranges, cut where the data jump or kink
+    error_estimate: float
+    solves: int
+
+    @cached_property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        columns = zip(*(piece.parameters for piece in self.pieces), strict=True)
+        return {c[0].name: (min(p.low for p in c), max(p.high for p in c)) for c in columns}
+
+    @cached_property
+    def duration(self) -> float | None:
+        slabs = self.pieces[0].slabs
+        return None if slabs is None else slabs.edges[-1].item()
+
+    @property
+    def _layout(self) -> Layout:
+        return self.pieces[0].space.mesh.layout
+
+    @on_cpu()
+    def __call__(self, x: Any, /, *time: Any, **values: Any) -> Tensor:
+        """u [N] at x, and for `Heat` at t, as in `model(x, t, k=23.0)`.
+
+        Each parameter is a number or [N], and autograd follows those that are tensors.
+        One point stands for as many as there are times or values.
+        """
+        if "t" in values and "t" not in self.ranges:
+            time = (*time, values.pop("t"))
+        if len(time) > 1 or values.keys() != self.ranges.keys():
+            timed = self.duration is not None
+            call = ", ".join(["x", *"t"[:timed], *map("{}=".format, self.ranges)])
+            raise TypeError(
+                f"call this surrogate as model({call}); got the parameters {list(values)} and "
+                f"{len(time)} arguments for t"
+            )
+        x, t = as_query(self._layout, self.duration, x, *time or [None])
+        table = self._values(values, len(x))
+        if len(table) != 1:
+            x, t = x.expand(len(table), -1), None if t is None else t.expand(len(table))
+        if len(self.pieces) == 1:
+            return self.pieces[0](x, t, table)
+        ends = table.new_tensor(
+            [[(p.low, p.high) for p in piece.parameters] for piece in self.pieces]
+        )
+        which = (
+            torch.maximum(ends[..., 0] - table[:, None], table[:, None] - ends[..., 1])
+            .amax(2)
+            .argmin(1)
+        )
+        if len(table) == 1:
+            return self.pieces[int(which)](x, t, table)
+        u = x.new_empty(len(x))
+        for i in which.unique().tolist():
+            own = which == i
+            u[own] = self.pieces[i](x[own], None if t is None else t[own], table[own])
+        return u
+
+    def _values(self, values: dict[str, Any], count: int) -> Tensor:
+        """[1, n] or [N, n]."""
+        given = [
+            Parameter(name, *ends, math.inf).checked(values[name])
+            for name, ends in self.ranges.items()
+        ]
+        columns = [torch.as_tensor(column, dtype=torch.float64).reshape(-1) for column in given]
+        for name, column in zip(self.ranges, columns, strict=True):
+            count = len(column) if count == 1 else count
+            if len(column) not in (1, count):
+                raise ValueError(f"{name} must be a number or [{count}], got [{len(column)}]")
+        return torch.stack(torch.broadcast_tensors(*columns), 1)
+
+    @on_cpu()
     def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, from which `load` restores this without the problems."""
         files.write(path, SURROGATE, self)
 
     def __repr__(self) -> str:
-        parts = [repr(self.mosaic.layout.domain)]
+        parts = [repr(self._layout.domain)]
         parts += [] if self.duration is None else [f"t ≤ {self.duration:g}"]
-        parts += [f"{p.low:g} ≤ {p.name} ≤ {p.high:g}" for p in self.parameters]
+        parts += [f"{low:g} ≤ {name} ≤ {high:g}" for name, (low, high) in self.ranges.items()]
         return f"Surrogate({', '.join(parts)}, error {self.error_estimate:.0e})"
 
 
@@ -198,12 +236,29 @@ def _check_parameter(p: Parameter, sizes: codec.Sizes) -> None:
     codec.require(math.isfinite(p.coordinate(p.high)), "its coordinate is not finite")
 
 
+def _check_expansion(piece: Expansion, sizes: codec.Sizes) -> None:
+    codec.require(piece.shapes.shape[1] == piece.space.size, "the shapes do not fit their space")
+    codec.require(
+        len({p.name for p in piece.parameters}) == sizes["n"], "two parameters share a name"
+    )
+    codec.require(0 <= piece.degrees.min() <= piece.degrees.max() <= MOST_DEGREE, "degree too high")
+    nodes = (1, 1) if piece.slabs is None else piece.slabs.nodes.shape
+    codec.require(piece.coefficients.shape[1:3] == nodes, "the coefficients do not fit the slabs")
+
+
 def _check(model: Surrogate, sizes: codec.Sizes) -> None:
-    check_weights(model.mosaic, model.shapes)
-    codec.require(len(model.ranges) == sizes["n"], "two parameters share a name")
-    codec.require(0 <= model.degrees.min() <= model.degrees.max() <= MOST_DEGREE, "degree too high")
-    nodes = (1, 1) if model.slabs is None else model.slabs.nodes.shape
-    codec.require(model.coefficients.shape[1:3] == nodes, "the coefficients do not fit the slabs")
+    kinds = {(*(p.name for p in piece.parameters), piece.slabs is None) for piece in model.pieces}
+    codec.require(len(kinds) == 1, "its pieces must have the same parameters")
+
+
+def _migrate(
+    mosaic: Mosaic, shapes: Sequence[Tensor], error_estimate: float, solves: int, **rest: Any
+) -> Surrogate:
+    """A surrogate of version 1 is one piece, with its weights end to end."""
+    check_weights(mosaic, shapes)
+    piece = Expansion(space=mosaic, shapes=torch.cat(list(shapes)).T.contiguous().numpy(), **rest)
+    _check_expansion(piece, {"n": len(piece.parameters)})
+    return Surrogate((piece,), error_estimate, solves)
 
 
 _PATCH = codec.Record(
@@ -222,24 +277,29 @@ _PARAMETER = codec.Record(
     },
     _check_parameter,
 )
-SURROGATE = codec.Record(
+_MOSAIC = codec.Record(
+    "umosaic", Mosaic, MOSAIC.fields | {"patches": codec.Many(_PATCH, "cells")}, MOSAIC.check
+)
+_SERIES: dict[str, codec.Kind] = {
+    "parameters": codec.Many(_PARAMETER, "n", MOST_PARAMETERS),
+    "degrees": codec.Array("m", "n", pool="integers"),
+    "coefficients": codec.Array("m", ..., ..., "k"),
+}
+_TIME: dict[str, codec.Kind] = {"slabs": codec.Maybe(SLABS), "offset": codec.REAL}
+_MERITS: dict[str, codec.Kind] = {
+    "error_estimate": codec.Real(lambda error: error >= 0),
+    "solves": codec.whole(0, 1 << 31),
+}
+_EXPANSION = codec.Record(
+    "expansion",
+    Expansion,
+    _SERIES | {"space": codec.Either(SPACE, _MOSAIC), "shapes": reals("k", ...)} | _TIME,
+    _check_expansion,
+)
+SURROGATE = codec.Record("model", Surrogate, {"pieces": codec.Many(_EXPANSION)} | _MERITS, _check)
+SURROGATE_1 = codec.Record(  # which is only ever read
     "surrogate",
     Surrogate,
-    {
-        "parameters": codec.Many(_PARAMETER, "n", MOST_PARAMETERS),
-        "degrees": codec.Array("m", "n", pool="integers"),
-        "coefficients": codec.Array("m", ..., ..., "k"),
-        "mosaic": codec.Record(
-            "umosaic",
-            Mosaic,
-            MOSAIC.fields | {"patches": codec.Many(_PATCH, "cells")},
-            MOSAIC.check,
-        ),
-        "shapes": codec.Many(codec.Array(..., "k")),
-        "slabs": codec.Maybe(SLABS),
-        "offset": codec.REAL,
-        "error_estimate": codec.Real(lambda error: error >= 0),
-        "solves": codec.whole(0, 1 << 31),
-    },
-    _check,
+    _SERIES | {"mosaic": _MOSAIC, "shapes": codec.Many(codec.Array(..., "k"))} | _TIME | _MERITS,
+    join=_migrate,
 )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -175,7 +176,8 @@ def test_files(model, transient, tmp_path):
         assert torch.equal(loaded(X, **query), saved(X, **query))
         assert (loaded.ranges, repr(loaded)) == (saved.ranges, repr(saved))
     with pytest.raises(ValueError, match="coefficients do not fit the slabs"):
-        dataclasses.replace(transient, slabs=None).save(path)
+        piece = dataclasses.replace(transient.pieces[0], slabs=None)
+        dataclasses.replace(transient, pieces=(piece,)).save(path)
 
 
 @pytest.mark.parametrize(
@@ -222,8 +224,16 @@ def test_running_out_of_time():
         ff.surrogate(rod, {"k": (1, 2)}, max_seconds=1e-4)
 
 
-@pytest.mark.slow
-def test_a_jump_in_a_parameter_is_refused():
-    with pytest.raises(ff.NotConverged, match="split the range") as failure:
-        ff.surrogate(lambda a: rod(h=1 + (a > 1.37)), {"a": (1, 2)})
-    assert failure.value.solution.error_estimate > 1e-4
+def test_a_jump_in_a_parameter_is_kept_sharp():
+    model = ff.surrogate(lambda a: rod(h=1 + (a > 1.37)), {"a": (1, 2)})
+    for a, h in (1, 1), (1.3699999, 1), (1.3700001, 2), (2, 2):
+        assert error(model(X, a=a), arch(X, h=h)) < 1e-4
+
+
+def test_a_file_of_version_1_opens_and_saves_again(tmp_path):
+    old = ff.load(Path(__file__).parents[1] / "results/saved/v1-surrogate.safetensors")
+    old.save(tmp_path / "model")
+    x, t = np.random.default_rng(0).random((2, 400))
+    for model in old, ff.load(tmp_path / "model"):
+        assert model.ranges == {"h": (1, 3)} and model.error_estimate < 1e-2 < model.solves
+        assert error(model(x, t, h=1.7), cooling(x, t, 1.7)) < 1e-2

@@ -12,7 +12,7 @@ from samples import SAMPLES, SAVED, query, saved
 
 import fosls_fast as ff
 from fosls_fast._results import files
-from fosls_fast._results.patchwork import Mosaic, Patchwork
+from fosls_fast._results.version1.fields import Mosaic, Patchwork
 
 WHOLE = SAVED / "v1-inclusion.safetensors"
 

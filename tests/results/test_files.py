@@ -15,9 +15,9 @@ import torch
 from samples import SAMPLES, SAVED, query, saved, solved, trained
 
 import fosls_fast as ff
-from fosls_fast._front.load import CONTENT
 from fosls_fast._results import codec, files
 from fosls_fast._results.field import Accuracy
+from fosls_fast._results.load import CONTENT
 from fosls_fast._results.solution import SOLUTION
 
 ROOT = Path(__file__).parents[2]

@@ -6,6 +6,7 @@ import torch
 from samples import SAMPLES, query, saved
 
 import fosls_fast as ff
+from fosls_fast._results.polynomials import Polynomials
 from fosls_fast._results.solution import outflows
 
 
@@ -37,7 +38,10 @@ def test_outflows_at_many_times_are_those_at_each(transient):
     """Early weights cancel, so the order of a sum moves the flux by 1e-8."""
     t = np.random.default_rng(0).random((200, 2)) ** 4
     together = transient.outflow("xmax", t)
-    each = [outflows(transient.field, transient.layout, s)["xmax"] for s in t[:20, 0]]
+    each = [transient.outflow("xmax", s) for s in t[:20, 0]]
+    summed = outflows(transient.field, transient.layout, 0.5)["xmax"]
+    slack = 0.1 if isinstance(transient.field, Polynomials) else 1e-7  # √tol: it has its own flux
+    assert transient.outflow("xmax", 0.5).item() == pytest.approx(summed.item(), rel=slack)
     torch.testing.assert_close(together[:20, 0], torch.stack(each), rtol=1e-7, atol=0)
     torch.testing.assert_close(transient.outflow("xmax", t[0, 0]), each[0], rtol=1e-7, atol=0)
     assert together.shape == t.shape and transient.outflow("xmax", []).shape == (0,)

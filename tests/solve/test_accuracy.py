@@ -18,18 +18,14 @@ DEAR = {"S3-1e+00", "S3-1e+03", "S3-1e+06", "S3-1e+09", "S8", "H8", "quenched_cy
 DEAR |= {"narrow_source", "wall_switched_on_and_off"}
 
 
-def runs(cases, seeds):
-    return [
-        pytest.param(name, seed, marks=[pytest.mark.slow] * (seed > 0 or name in DEAR))
-        for name in cases
-        for seed in range(seeds)
-    ]
+def runs(cases):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in DEAR)) for name in cases]
 
 
-@pytest.mark.parametrize(("name", "seed"), runs(CASES, 5))
-def test_reference_problem(name, seed):
+@pytest.mark.parametrize("name", runs(CASES))
+def test_reference_problem(name):
     case = CASES[name]()
-    solution = ff.solve(case.problem, case.tol, seed=seed, max_seconds=PATIENCE)
+    solution = ff.solve(case.problem, case.tol, max_seconds=PATIENCE)
     check(case, solution)
     assert solution.imbalance <= math.sqrt(case.tol)
     if case.flux is None:
@@ -41,18 +37,20 @@ def test_reference_problem(name, seed):
         assert flux_error(solution, case) <= math.sqrt(case.tol)
 
 
-@pytest.mark.parametrize(("name", "seed"), runs([n for n in HARD if n != "heated_spot"], 2))
-def test_hard_problem(name, seed):
+@pytest.mark.parametrize("name", runs(HARD))
+def test_hard_problem(name):
     case = HARD[name]()
-    solution = ff.solve(case.problem, case.tol, seed=seed, max_seconds=PATIENCE)
+    solution = ff.solve(case.problem, case.tol, max_seconds=PATIENCE)
     check(case, solution)
     if case.flux is not None:
         assert flux_error(solution, case) <= math.sqrt(case.tol)
 
 
-def test_a_source_that_jumps_along_a_curve_meets_a_loose_tolerance():
-    case = HARD["heated_spot"]()
-    assert error(ff.solve(case.problem, 5e-2, max_seconds=PATIENCE), case) <= 5e-2
+@pytest.mark.parametrize("name", ["S2-1e+12", "S3-1e+12", "S4-1e+12"])
+@pytest.mark.parametrize("tol", [1e-2, 1e-4])
+def test_strong_anisotropy_at_a_loose_tolerance(name, tol):
+    case = CASES[name]()
+    assert error(ff.solve(case.problem, tol, max_seconds=PATIENCE), case) <= tol
 
 
 def test_strong_anisotropy_keeps_the_maximum_principle():
@@ -109,7 +107,7 @@ def test_two_hundred_random_problems():
 
 @pytest.mark.parametrize(
     "seed",
-    [pytest.param(seed, marks=[pytest.mark.slow] * (seed not in (2, 7))) for seed in range(30)],
+    [pytest.param(seed, marks=[pytest.mark.slow] * (seed != 2)) for seed in range(30)],
 )
 def test_random_part_agrees_with_finite_elements(seed):
     problem, finite_elements = random_part(seed)
@@ -144,7 +142,7 @@ def test_weakly_cooled_fins_lose_no_heat_at_their_corners():
     problem = ff.Diffusion(sink, 1.0, boundary=walls, materials=[spreader])
     solution = ff.solve(problem, max_seconds=PATIENCE)
     assert solution.outflow("air").item() == pytest.approx(3, rel=1e-4)
-    assert len(solution.field.mosaic.patches) < 70  # chasing a leak takes twice as many
+    assert solution.imbalance < 1e-12
 
 
 def test_a_source_with_no_exact_solution_matches_its_series():

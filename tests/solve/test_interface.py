@@ -1,5 +1,7 @@
 """How `solve` and its `Solution` behave as a program meets them."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,8 @@ from generator import random_case
 from manufactured import Case, error
 
 import fosls_fast as ff
+from fosls_fast._solver import assembly
+from fosls_fast._solver.settings import SETTINGS
 
 D, N = ff.Dirichlet, ff.Neumann
 POINTS = np.random.default_rng(0).random((50, 2))
@@ -23,11 +27,10 @@ def rod():
     return ff.solve(h2().problem, 1e-6)
 
 
-def test_a_seed_repeats_and_global_state_is_left_alone(plate):
+def test_a_solve_repeats_and_global_state_is_left_alone(plate):
     before = torch.get_rng_state(), np.random.get_state()[1].copy(), torch.get_num_threads()
-    again, other = (ff.solve(s5().problem, 1e-6, seed=seed) for seed in (0, 1))
-    assert torch.equal(again(POINTS), plate(POINTS))
-    assert not torch.equal(other(POINTS), plate(POINTS))
+    for seed in 0, 1:
+        assert torch.equal(ff.solve(s5().problem, 1e-6, seed=seed)(POINTS), plate(POINTS))
     assert torch.equal(before[0], torch.get_rng_state())
     assert (before[1] == np.random.get_state()[1]).all()
     assert before[2] == torch.get_num_threads()
@@ -40,9 +43,9 @@ def test_it_works_with_autograd_off(mode, plate):
         assert torch.equal(ff.solve(s5().problem, 1e-6)(POINTS), plate(POINTS))
 
 
-def test_a_looser_tolerance_takes_a_smaller_network():
+def test_a_looser_tolerance_takes_a_smaller_space():
     def size(tol):
-        return sum(map(len, ff.solve(s5().problem, tol).field.weights))
+        return ff.solve(s5().problem, tol).field.windows[0].shapes.space.size
 
     assert size(1e-2) < size(1e-6) < size(1e-10)
 
@@ -89,7 +92,7 @@ def test_even_no_time_at_all_gives_a_first_solution():
 
 
 def test_the_memory_limit_stops_it(monkeypatch):
-    monkeypatch.setattr("fosls_fast._front.solver.resources.FACTOR_BYTES", 8 << 20)
+    monkeypatch.setattr(assembly, "SETTINGS", dataclasses.replace(SETTINGS, factor_bytes=8 << 20))
     with pytest.raises(ff.NotConverged, match="limit of"):
         ff.solve(random_case(19)[1].problem, 1e-8)
 

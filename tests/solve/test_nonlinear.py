@@ -33,6 +33,14 @@ def test_plasma_on_open_field_lines():
     assert solved(steady(SQUARE, field, u, sigma, 1e-7)) < 1e-7
 
 
+@pytest.mark.parametrize("tol", [1e-2, 1e-4])
+def test_plasma_from_a_first_guess_that_newton_cannot_leave(tol):
+    b, u = sp.Matrix([np.cos(0.5), np.sin(0.5)]), 1 + sp.sin(sp.pi * x) * y
+    field = ff.FieldAligned([np.cos(0.5), np.sin(0.5)], ff.Nonlinear(lambda _, u: 1e6 * u**2.5))
+    sigma = grad(u) + (1e6 * u**2.5 - 1) * b * b.dot(grad(u))
+    assert solved(steady(SQUARE, field, u, sigma, tol)) < tol
+
+
 def test_plasma_on_closed_field_lines():
     psi = (x - 0.5) ** 2 + (y - 0.5) ** 2
     b, u1 = contours(psi), psi**2 * sp.sin(3 * x + y)
@@ -56,8 +64,8 @@ def test_source_that_depends_on_u():
 
 
 def test_runaway_has_no_steady_state():
-    with pytest.raises(ff.NotConverged):
-        ff.solve(bratu(4.0), max_seconds=3)
+    with pytest.raises(ff.NotConverged, match="Newton.*no steady state"):
+        ff.solve(bratu(4.0), max_seconds=900)
 
 
 def test_radiation_alone_fixes_the_level():
@@ -70,8 +78,8 @@ def test_radiation_alone_fixes_the_level():
 def test_a_solution_beyond_the_range_of_its_conductivity_is_refused():
     # The integral of 1 - u is at most 1/2, and this source needs 5/8.
     law = ff.Nonlinear(lambda _, u: 1 - u)
-    with pytest.raises(ff.NotConverged):
-        ff.solve(ff.Diffusion(ROD, law, 5.0, boundary=ff.Dirichlet(0)), 1e-2, max_seconds=3)
+    with pytest.raises(ff.NotConverged, match="u leaves the range from -inf to 0.99"):
+        ff.solve(ff.Diffusion(ROD, law, 5.0, boundary=ff.Dirichlet(0)), 1e-2, max_seconds=900)
 
 
 @pytest.mark.parametrize("d", [1, 2])

@@ -1,79 +1,156 @@
-"""The solver's building blocks against dense linear algebra, autograd and closed forms."""
+"""The solver's building blocks against dense linear algebra, brute force and closed forms."""
+
+import itertools
 
 import numpy as np
 import pytest
-import torch
+from scipy.integrate import solve_ivp
 
-from fosls_fast._lsq.frontal import Element, Factorisation
-from fosls_fast._lsq.slabs import Slabs
-from fosls_fast._physics.singular import Poles, Powers, Ridges, Wedge, exponents, isotropic_axes
-from fosls_fast._problems.breaks import breaks
+import fosls_fast as ff
+from fosls_fast._linalg import Cholesky, Pattern
+from fosls_fast._physics.exponents import Wedge, exponents
+from fosls_fast._physics.survey import breaks
 from fosls_fast._problems.geometry import Sector
+from fosls_fast._solver.adapt import Solver
+from fosls_fast._solver.assembly import Factors, assemble
+from fosls_fast._solver.estimate import estimate, regularity
+from fosls_fast._solver.limits import Deadline
+from fosls_fast._solver.refine import mark, refine
+from fosls_fast._solver.steady import State, steady
+from fosls_fast._spaces.amplitudes import Amplitudes, Modes
+from fosls_fast._spaces.tree import Tree
+
+SQUARE = ff.Box([0, 0], [1, 1])
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_frontal_qr_solves_the_coupled_problem(seed):
+def test_cholesky_solves_a_matrix_of_blocks(seed):
     rng = np.random.default_rng(seed)
-    sizes = rng.integers(2, 7, rng.integers(1, 9))
-    starts = np.r_[0, sizes.cumsum()]
-    own = [rng.normal(size=(n + 3, n)) for n in sizes]
-    loads = [rng.normal(size=(len(a), 2)) for a in own]
-    ties, rows = [[] for _ in sizes], [[a] for a in own]
-    dense = [
-        np.pad(a, ((0, 0), (s, starts[-1] - s - a.shape[1])))
-        for a, s in zip(own, starts, strict=False)
-    ]
-    for key in range(2 * len(sizes)):  # some tie an element to itself
-        count = rng.integers(1, 4)
-        weights, jump = 10 ** rng.uniform(-1, 1, (2, count)), np.zeros((count, starts[-1]))
-        for e, w, sign in zip(rng.integers(len(sizes), size=2), weights, (1, -1), strict=True):
-            trace = rng.normal(size=(count, sizes[e]))
-            jump[:, starts[e] : starts[e + 1]] += sign * trace
-            rows[e].append(w[:, None] * trace)
-            ties[e].append((key, torch.tensor(w)))
-        dense.append(jump / np.hypot(*(1 / weights))[:, None])
-    elements = [
-        Element(torch.tensor(np.vstack(r)), t, 1e-14) for r, t in zip(rows, ties, strict=True)
-    ]
-    found = Factorisation(elements, lambda _: None).solve([*map(torch.tensor, loads)])
-    matrix, load = np.vstack(dense), np.vstack(loads)
-    expected = np.linalg.lstsq(matrix, np.pad(load, ((0, len(matrix) - len(load)), (0, 0))))[0]
-    assert np.allclose(torch.cat(found), expected, atol=1e-10)
+    sizes = rng.integers(1, 25, rng.integers(1, 90))
+    starts, count = np.r_[0, sizes.cumsum()], len(sizes)
+    pairs = {tuple(sorted(pair)) for pair in rng.integers(count, size=(2 * count, 2)).tolist()}
+    pairs |= {(i, i) for i in range(count)}
+    pattern, dense = Pattern(sizes, *np.array(list(pairs)).T), np.zeros((starts[-1],) * 2)
+    matrix = np.zeros(pattern.length)
+    for a, b in pairs:
+        block = rng.normal(size=sizes[[a, b]])
+        block = block @ block.T + 200 * np.eye(len(block)) if a == b else block
+        dense[starts[a] : starts[a + 1], starts[b] : starts[b + 1]] = block
+        dense[starts[b] : starts[b + 1], starts[a] : starts[a + 1]] = block.T
+        places = (np.arange(sizes[i])[None] for i in (a, b))
+        matrix[pattern.index(np.array([a]), np.array([b]), *places)] = block
+    loads = rng.normal(size=(3, len(dense)))
+    found = Cholesky(pattern, matrix.copy(), lambda: None).solve(loads)
+    assert np.allclose(found, np.linalg.solve(dense, loads.T).T, atol=1e-12)
+    with pytest.raises(np.linalg.LinAlgError):
+        Cholesky(pattern, -matrix, lambda: None)
 
 
-def modes_and_tensor(kind):
-    rng = np.random.default_rng(1)
-    d = 2 if kind == "powers" else 3
-    root = rng.normal(size=(d, d))
-    tensor = torch.tensor(root @ root.T + 0.3 * np.eye(d))
-    if kind == "poles":
-        return Poles(torch.tensor(rng.normal(size=(3, 3)) - 4), tensor.inverse()), tensor
-    g = isotropic_axes(tensor[:2, :2].numpy()) @ np.eye(d)[:2]
-    terms = [
-        (0, *term, part)
-        for term in [(0, 0, 1), (0.6, 0.2, 0), (2, 0, 1), (-2, 0, 0)]
-        for part in (0, 1)
-    ]
-    arrays = (
-        np.full((1, d), -0.1),
-        np.array([[g.real, g.imag]]),
-        tensor[None].numpy(),
-        np.array(terms),
-    )
-    powers = Powers(*map(torch.tensor, arrays))
-    return powers if d == 2 else Ridges(powers, tensor.new_tensor([[0, 0, 1.3]]), 4), tensor
+def random_tree(rng, d, splits):
+    tree = Tree.of(np.zeros(d), np.ones(d))
+    for _ in range(splits):
+        leaf, axis = rng.choice(np.flatnonzero(tree.axes < 0), 1), rng.integers(d, size=1)
+        share = rng.choice([0.25, 0.5])
+        tree = tree.split(
+            leaf, axis, (1 - share) * tree.lo[leaf, axis] + share * tree.hi[leaf, axis]
+        )
+    return tree
 
 
-@pytest.mark.parametrize("kind", ["powers", "ridges", "poles"])
-def test_modes_carry_their_own_flux_and_derivatives(kind):
-    modes, tensor = modes_and_tensor(kind)
-    x = torch.tensor(np.random.default_rng(2).uniform(0.2, 1, (5, len(tensor))))
-    jets = modes.jets(x, True)
-    slopes = torch.autograd.functional.jacobian(lambda p: modes.jets(p, False)[:, 0].sum(0), x)
-    assert torch.allclose(jets[:, 1:], slopes.permute(2, 3, 0, 1), atol=1e-10)
-    assert torch.allclose(jets[:, 0, 1:], tensor @ jets[:, 1:, 0], atol=1e-10)
-    if kind != "ridges":
-        assert jets[:, 1:, 1:].diagonal(dim1=1, dim2=2).sum(-1).abs().max() < 1e-10
+@pytest.mark.parametrize(("d", "seed"), [*itertools.product([1, 2, 3], range(3))])
+def test_neighbours_are_all_the_leaves_that_share_a_face(d, seed):
+    tree = random_tree(np.random.default_rng(seed), d, 25)
+    leaves, expected = np.flatnonzero(tree.axes < 0), []
+    for a, b, axis in itertools.product(leaves, leaves, range(d)):
+        shared = np.minimum(tree.hi[a], tree.hi[b]) - np.maximum(tree.lo[a], tree.lo[b])
+        round_the_end = axis == 0 and (tree.hi[a, 0], tree.lo[b, 0]) == (1, 0)
+        if (tree.hi[a, axis] == tree.lo[b, axis] or round_the_end) and (
+            np.delete(shared, axis) > 0
+        ).all():
+            expected.append((a, b, axis))
+    assert sorted(zip(*tree.neighbours([0], 1e-14), strict=True)) == expected
+
+
+@pytest.mark.parametrize("d", [1, 2, 3])
+def test_a_tree_conforms_to_boxes(d):
+    lo, hi = np.sort(np.random.default_rng(d).random((2, 12, d)), 0)
+    tree = Tree.of(np.zeros(d), np.ones(d)).conform(lo, hi, 1e-14)
+    leaf, box = tree.touching(lo, hi, 1e-14)
+    assert np.allclose(np.bincount(box, (tree.hi - tree.lo)[leaf].prod(1)), (hi - lo).prod(1))
+
+
+def forms(problem, tol=1e-4):
+    solver = Solver(problem, tol, Deadline(np.inf))
+    plan = solver.first_plan(0)
+    return solver, plan.space, *(solver.scheme.form(plan, coarse) for coarse in (False, True))
+
+
+AWKWARD = {
+    "sliver": ff.Polygon([(0, 0), (1, 0), (1, 1), (0, 1e-6)]),
+    "hole": SQUARE - ff.Disk([0.5, 0.5], 0.499),
+    "strip": ff.Polygon([(0, 0), (1e-3, 0), (1, 1), (1 - 1e-3, 1)]),
+    "ball": ff.Box([0] * 3, [1] * 3) - ff.Ball([0] * 3, 0.7),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_the_form_is_symmetric_definite_and_the_matrix_is_its_own(name):
+    domain, rng = AWKWARD[name], np.random.default_rng(0)
+    law = ff.FieldAligned(lambda x: 1 + x, 100.0) if name == "hole" else lambda x: 1 + 9 * x[:, 0]
+    form = forms(ff.Diffusion(domain, law, boundary=ff.Dirichlet(0)), 1e-2)[3]
+    u = rng.normal(size=(6, form.basis.space.size))
+    state, jets = State.of(form, 0 * u[:1], None), form.jets(u)
+    loads = -form.residual(jets, state.conduction.capped.stress(jets), None)
+    energies = u @ loads.T
+    assert np.allclose(energies, energies.T, atol=1e-10 * energies.max())
+    factors = Factors(form, assemble(form, state.conduction.capped, state.data.h, None))
+    assert np.allclose(factors.solve(loads) @ loads.T, energies, atol=1e-6 * energies.max())
+
+
+@pytest.mark.parametrize("contrast", [1e-8, 1, 1e8])
+def test_every_cell_conserves_heat(contrast):
+    parts = ff.Disk([0.4, 0.5], 0.2), ff.Box([0.7, 0], [0.7001, 0.8])
+    walls = {"xmin": ff.Robin(2, 1), "xmax": ff.Neumann(3), "rest": ff.Neumann(0)}
+    materials = [ff.Material(part, contrast, source=0.0) for part in parts]
+    form = forms(ff.Diffusion(SQUARE, 1, 1, boundary=walls, materials=materials), 1e-2)[2]
+    found = steady(form, 1e-12, 0.0, None)
+    left = State.of(form, found.functions, None).residual(form, None)[0, form.basis.space.starts]
+    assert abs(left).max() * form.unit < 1e-11 * max(contrast, 1)  # u's rounding times the contrast
+    assert found.inflows[0, 0] == pytest.approx(-4 + 0.04 * np.pi + 8e-5, rel=1e-11)
+
+
+def test_the_estimate_blames_the_corner_that_spoils_the_rest():
+    shape = ff.Polygon([(0, 0), (1, 0), (1, 1), (-1, 1), (-1, -1), (0, -1)])
+    _, space, *pair = forms(ff.Diffusion(shape, 1, 1, boundary=ff.Dirichlet(0)), 1e-1)
+    one, cells = np.ones(1), np.ones(len(space.mesh))
+    found = estimate(*(steady(form, 1e-9, 0.0, None) for form in pair), None, one, one, cells, [])
+    assert 1 <= found.explained < 4  # Cauchy and Schwarz, on an identity
+    assert found.shares.sum() == pytest.approx(1)
+    lo, hi = space.mesh.box(found.shares.argmax())
+    assert (lo <= 0).all() and (hi >= 0).all()
+
+
+@pytest.mark.parametrize(
+    ("function", "cuts"),
+    [
+        (lambda x: np.exp(x.sum(1) / 2), []),
+        (lambda x: np.exp(-60 * x[:, 1]), [(1, 0.3)]),
+        (lambda x: abs(x[:, 0] - 0.43), [(0, 0.5)]),
+    ],
+)
+def test_refinement_raises_a_smooth_cell_and_cuts_a_rough_one_across_its_trouble(function, cuts):
+    solver, space, form, _ = forms(ff.Diffusion(SQUARE, 1, boundary=ff.Dirichlet(0)))
+    found = regularity(form.basis, form.basis.project(function(form.basis.inside.x)[None]))
+    better = refine(solver.mesher, space, np.ones(1), found, 0.1)
+    tree = better.mesh.tree
+    assert [*zip(tree.axes[tree.axes >= 0], tree.cuts.round(9), strict=False)] == cuts
+    assert cuts or better.degrees[0] > space.degrees[0]
+
+
+def test_marking_takes_the_fewest_cells():
+    shares = np.array([0.02, 0.6, 0.001, 0.3, 0.079])
+    assert mark(shares, 0.9).tolist() == [False, True, False, True, True]
+    assert mark(shares, 1e-3).tolist() == [True, True, False, True, True]
 
 
 def wedges(angles, conductivities):
@@ -91,16 +168,25 @@ def test_exponents_match_closed_forms(k):
 
 
 def test_breaks_are_found_and_smooth_bends_are_not():
-    found = breaks(lambda s: (np.sin(9 * s) + (s > 0.3141) + abs(s - 0.777))[:, None])
-    assert sorted(found) == pytest.approx([0.3141, 0.777], abs=1e-10)
-    assert breaks(lambda s: np.stack([np.tanh(300 * (s - 0.4)), np.sin(200 * s)], 1)) == []
+    def found(profile):
+        return breaks(profile, profile((np.arange(257) + 0.5) / 257), 24)
+
+    rough = found(lambda s: np.sin(9 * s) + (s > 0.3141) + abs(s - 0.777))
+    assert rough == pytest.approx([0.3141, 0.777], abs=1e-10)
+    assert found(lambda s: np.tanh(300 * (s - 0.4)) + np.sin(20 * s)) == []
 
 
-def test_slabs_relax_as_the_exponential_does():
-    slabs = Slabs(torch.tensor([0, *np.geomspace(1e-3, 1, 11)]), 12)
-    rates = torch.tensor([0.5, 40 + 3j, 1e9], dtype=torch.complex128)
-    goals = (rates * torch.ones(*slabs.nodes.shape, 1)).to(rates.dtype)
-    a, slope = slabs.relax(rates, goals, torch.zeros_like(rates))
-    decay = (-rates * slabs.nodes[..., None]).exp()
-    assert torch.allclose(a[2:], (1 - decay)[2:], atol=1e-8)
-    assert torch.allclose(slope[2:, :, :2], (rates * decay)[2:, :, :2], atol=1e-6)
+def test_modes_follow_their_equation_across_switches():
+    rng = np.random.default_rng(0)
+    edges, rates = np.array([0, 0.3, 0.31, 1]), np.array([0, 1e-9, 0.5, 7, 40, 900])
+    modes = Modes(rates, rng.normal(size=(2, 6)), rng.normal(size=6))
+    amplitudes, state = Amplitudes(edges, rng.normal(size=(3, 7, 2)), modes), modes.initial
+    for powers, a, b in zip(amplitudes.powers, edges, edges[1:], strict=False):
+
+        def slope(t, y, powers=powers, a=a, b=b):
+            return ((t - a) / (b - a)) ** np.arange(7) @ powers @ modes.gains - rates * y
+
+        t = np.linspace(a, b, 5)[1:]
+        exact = solve_ivp(slope, (a, b), state, "DOP853", t, rtol=1e-12, atol=1e-13).y.T
+        assert np.allclose(amplitudes(t)[:, 2:], exact, atol=1e-10)
+        state = exact[-1]

@@ -1,5 +1,7 @@
 """The connected parts of a union of trapezoids."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from .records import Array, Indices
@@ -8,13 +10,13 @@ from .trapezoids import Trapezoid
 
 def connect(trapezoids: list[Trapezoid], tol: float) -> list[int]:
     """The island of each trapezoid, numbered from 0. Touching at a point does not connect."""
-    island = list(range(len(trapezoids)))
+    island, starting = np.arange(len(trapezoids)), defaultdict(list)
+    for j, b in enumerate(trapezoids):
+        starting[b.left].append((j, b))
     for i, a in enumerate(trapezoids):
-        for j, b in enumerate(trapezoids):
-            if a.right == b.left and island[i] != island[j]:
-                x = a.right
-                if min(a.top(x), b.top(x)) - max(a.bottom(x), b.bottom(x)) > 1e3 * tol:
-                    island = [island[i] if k == island[j] else k for k in island]
+        for j, b in starting[x := a.right]:
+            if min(a.top(x), b.top(x)) - max(a.bottom(x), b.bottom(x)) > 1e3 * tol:
+                island[island == island[j]] = island[i]
     return np.unique(island, return_inverse=True)[1].tolist()
 
 

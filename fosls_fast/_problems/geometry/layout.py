@@ -4,8 +4,9 @@ import itertools
 import operator
 import reprlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +18,8 @@ from .records import OUTSIDE, Array, Facet, Indices, Vertex, Wall
 from .rules import Rule, groups, join, pick, sobol, sobol_blocks, tensor_rule
 from .shapes import Block
 
+T = TypeVar("T")
+_REMEMBERED = 1 << 16
 _SPARSE = 0.1  # a domain that fills less of its bounding box is sampled without rejection
 
 
@@ -36,6 +39,29 @@ class Layout:
             if part.dimension != domain.dimension:
                 raise ValueError(f"{name} must be {domain.dimension}-D like the domain, got {part}")
         self._parts = partition_of(domain, self.regions) if self.regions else domain.partition
+        self._memory: dict[Hashable, Any] = {}
+
+    def remembered(self, key: Hashable, make: Callable[..., T], *arguments: Any) -> T:
+        """`make(*arguments)`, or what it gave before under this key, since the last `forget`."""
+        if key not in self._memory:
+            if len(self._memory) >= _REMEMBERED:
+                self._memory.clear()
+            self._memory[key] = make(*arguments)
+        return self._memory[key]
+
+    def forget(self) -> None:
+        """Free the rules that were kept for a solver."""
+        self._memory.clear()
+
+    @property
+    def tol(self) -> float:
+        """The distance within which surfaces are one."""
+        return self._parts.tol
+
+    @property
+    def surfaces(self) -> tuple[Array, Array]:
+        """The boxes lo, hi [K, d] round each wall and interface; in 3-D, hidden ones too."""
+        return self._parts.lo, self._parts.hi
 
     @cached_property
     def present(self) -> tuple[int, ...]:
@@ -80,6 +106,10 @@ class Layout:
         """The region at each point; OUTSIDE beyond rounding of the domain."""
         return self._parts.region(as_points(x, self.domain.dimension))
 
+    def label(self, x: Array) -> Indices:
+        """As `region`, for points in general position: it makes no allowance for rounding."""
+        return self._parts.scene.label(x)
+
     @cached_property
     def reach(self) -> Array:
         """More than any point that is accepted lies outside the domain, along each axis."""
@@ -106,12 +136,45 @@ class Layout:
         slanted = abs(normal).max(-1, keepdims=True) < 1
         return np.clip(x - 8 * np.spacing(max(-lo.min(), hi.max())) * slanted * normal, lo, hi)
 
+    def inside(self, x: Array) -> Array:
+        """Points that are on the boundary or very near it, moved onto it if they are not in."""
+        x, parts = x.copy(), self.domain.partition
+        outside = np.flatnonzero(parts.scene.label(x) == OUTSIDE)
+        surface, normal, _ = parts.locate(x[outside])
+        for k, i in groups(surface):
+            if k >= 0:
+                x[outside[i]] = self.within(parts.project(k, x[outside[i]])[0], normal[i])
+        return x
+
     def locate_boundary(self, x: ArrayLike) -> tuple[Indices, Array]:
         """Each point's index into `domain.sides` (-1 off the boundary) and outward normal."""
         parts = self.domain.partition
         surface, normal, _ = parts.locate(as_points(x, self.domain.dimension))
         index: dict[str | None, int] = {side: k for k, side in enumerate(self.domain.sides)}
         return np.array([*(index.get(name, -1) for name in parts.names), -1])[surface], normal
+
+    def sides_at(self, x: Array, axes: Indices, ways: Array) -> Indices:
+        """The same index for points well within flat walls, with normals `ways` along `axes`."""
+        if not isinstance(self.domain, Box):
+            return self.locate_boundary(x)[0]
+        faces = np.array(
+            [self.domain.sides.index(name) for name in self.domain.tree[0].shape.names]
+        )
+        return faces[2 * axes + (ways > 0)]
+
+    def clearance(self, point: Array) -> float:
+        """In 2-D, the distance from a vertex to all but the straight pieces that end at it."""
+        assert isinstance(self._parts, Plane)
+        return self._parts.clearance(point)
+
+    def cuts(self, lo: Array, hi: Array, region: int) -> bool:
+        """Whether a region's boundary passes through the inside of a box."""
+        inset = 2 * self.tol
+        return bool(self._parts.facets(lo + inset, hi - inset, region, 2, False, None))
+
+    def section(self, lo: Array, hi: Array, axis: int, region: int, n: int) -> Rule:
+        """A rule on the part of a flat box that lies inside a region."""
+        return self._parts.passage(lo, hi, axis, region, region, n)
 
     def sample(self, n: int, seed: int = 0) -> Array:
         """Exactly n scrambled Sobol points inside the domain, [n, d]."""

@@ -132,6 +132,20 @@ class Plane(Partition):
         nearest, normal = _on_wall(piece, piece.edge.nearest(to_complex(x)))
         return nearest, normal, np.full(len(x), max(piece.left, piece.right))
 
+    def clearance(self, point: Array) -> float:
+        """The distance from a vertex to all but the straight pieces that end at it."""
+        z, least = complex(*point), math.inf
+        bounds = np.linalg.norm(np.maximum(self.lo - point, point - self.hi).clip(0), axis=1)
+        for k in np.argsort(bounds).tolist():
+            if bounds[k] >= least:
+                break
+            edge = self.pieces[k].edge
+            distance = abs(edge.at(edge.nearest(np.array([z])))[0] - z)
+            if distance <= 4 * self.tol and not edge.turn:
+                distance = max(abs(edge.at(t) - z) for t in (0.0, 1.0))
+            least = min(least, distance)
+        return least
+
     def walls(self) -> list[Wall]:
         return [Wall(p.side, p.edge.length, partial(_on_wall, p)) for p in self.pieces if p.side]
 

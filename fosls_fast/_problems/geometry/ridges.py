@@ -46,9 +46,13 @@ def ridges(layout: Layout) -> list[Site]:
         labels = layout.region((points[:, None] + quadrants).reshape(-1, 3)).reshape(-1, 4)
         changes = labels != np.roll(labels, 1, axis=1)  # across the ray that starts each quadrant
         bent = (changes[:, 0] | changes[:, 2]) & (changes[:, 1] | changes[:, 3])
-        for point, regions, change in zip(points[bent], labels[bent], changes[bent], strict=True):
-            rays = point + np.array([[1, 0], [0, 1], [-1, 0], [0, -1]]) @ plane * step
-            found = layout.locate_boundary(rays)[0]
+        rays = points[bent, None] + np.array([[1, 0], [0, 1], [-1, 0], [0, -1]]) @ plane * step
+        outside = labels[bent] == OUTSIDE
+        on_wall, walls = outside != np.roll(outside, 1, axis=1), np.full(outside.shape, -1)
+        walls[on_wall] = layout.locate_boundary(rays[on_wall])[0]
+        for point, regions, change, found in zip(
+            points[bent], labels[bent], changes[bent], walls, strict=True
+        ):
             sides = [layout.domain.sides[k] if k >= 0 else None for k in found]
             starts = np.flatnonzero(change).tolist()
             sectors = [

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from .records import Array, Indices
+from .records import Array, Indices, Mask
 
 Rule = tuple[Array, Array]  # points, weights
 Span = tuple[float, float]
@@ -35,6 +35,48 @@ def tensor_rule(lo: Array, hi: Array, n: int) -> Rule:
     lengths = size.tolist()
     x, w = _unit_rule(tuple(n if length else 1 for length in lengths))
     return lo + x * size, w * math.prod(filter(None, lengths))
+
+
+def legendre(x: Array, degree: int) -> Array:
+    """The Legendre polynomials [degree + 1, ...] at x, each with a mean square of 1 on [-1, 1]."""
+    values = np.empty((degree + 1, *x.shape))
+    values[0], before = 1.0, 0.0
+    for n in range(1, degree + 1):
+        step = n / math.sqrt(4 * n * n - 1)  # x P_(n-1) = step P_n + before P_(n-2)
+        np.multiply(x, values[n - 1], out=values[n])
+        values[n] -= before * values[max(n - 2, 0)]
+        values[n] /= step
+        before = step
+    return values
+
+
+@lru_cache(maxsize=256)
+def exponents(dimension: int, degree: int) -> Indices:
+    """The exponents [n, d] of the monomials up to a total degree, lowest first. Cached."""
+    every = np.indices([degree + 1] * dimension).reshape(dimension, -1).T[::-1]
+    total = every.sum(1)
+    return every[np.argsort(total, kind="stable")[: (total <= degree).sum()]]
+
+
+def chunks(owners: Indices, size: int) -> tuple[Indices, Indices, Mask]:
+    """Items in rows of `size` with one owner each, so that ragged sets can be treated at once.
+
+    Returns each row's owner [K], its items [K, size], and which of those are no padding.
+    """
+    order = np.argsort(owners, kind="stable")
+    ordered = owners[order]
+    starts = np.flatnonzero(np.diff(ordered, prepend=-1))
+    stops = np.append(starts[1:], len(order))
+    group, place = ragged(-((starts - stops[: len(starts)]) // size))
+    index = (starts[group] + place * size)[:, None] + np.arange(size)
+    last = stops[group, None] - 1
+    return ordered[starts[group]], order[np.minimum(index, last)], index <= last
+
+
+def ragged(counts: Indices) -> tuple[Indices, Indices]:
+    """For groups with these numbers of items: each item's group, and its place within that."""
+    group = np.repeat(np.arange(len(counts)), counts)
+    return group, np.arange(len(group)) - (np.cumsum(counts) - counts)[group]
 
 
 def join(rules: Iterable[Rule], dimension: int) -> Rule:

@@ -11,7 +11,7 @@ import numpy as np
 from ..._problems.geometry.records import Array
 from ..field import Residuals
 from ..mesh import Cut, Mesh
-from ..survey import Probes, Survey
+from ..sampling import Probes, Sampler
 from .canvas import add_lines, axes_for, caption, cut_of, frame, shown_axes
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ ARROWS = 18  # along the longer side
 
 
 def draw_field(
-    survey: Survey,
+    sampler: Sampler,
     what: str,
     residuals: Sequence[Residuals],
     times: Sequence[float] | None,
@@ -34,21 +34,23 @@ def draw_field(
     style: dict[str, Any],
 ) -> Axes:
     """Curves or a space-time map in one dimension, and otherwise a map of the plane or a slice."""
-    cut, rod = cut_of(survey.layout, planes), survey.layout.domain.dimension == 1
-    picture = _Picture(survey, what, residuals, style)
-    moments: Sequence[float | None] = times or [survey.duration]
+    cut, rod = cut_of(sampler.layout, planes), sampler.layout.domain.dimension == 1
+    picture = _Picture(sampler, what, residuals, style)
+    moments: Sequence[float | None] = times or [sampler.duration]
     if not rod:
         if len(moments) > 1:
             raise ValueError(f"t must be one time for a map, got {len(moments)}; plot each in turn")
-        return picture.plane(survey.mesh(resolution, RESOLUTION, moments, cut), cut, moments[0], ax)
-    if times is None and survey.duration is not None:
-        return picture.space_time(survey.duration, resolution, ax)
-    return picture.curves(survey.mesh(resolution, 4 * RESOLUTION, moments), moments, ax)
+        return picture.plane(
+            sampler.mesh(resolution, RESOLUTION, moments, cut), cut, moments[0], ax
+        )
+    if times is None and sampler.duration is not None:
+        return picture.space_time(sampler.duration, resolution, ax)
+    return picture.curves(sampler.mesh(resolution, 4 * RESOLUTION, moments), moments, ax)
 
 
 @dataclass(frozen=True, eq=False)
 class _Picture:
-    survey: Survey
+    sampler: Sampler
     what: str
     residuals: Sequence[Residuals]
     style: dict[str, Any]
@@ -70,11 +72,11 @@ class _Picture:
         return ax
 
     def space_time(self, end: float, resolution: Any, ax: Axes | None) -> Axes:
-        settled = self.survey.settling()
+        settled = self.sampler.settling()
         times = np.geomspace(1e-3 * (settled or end), end, RESOLUTION)
         if not settled:
             times = np.union1d(times[:-20:2], np.linspace(0, end, RESOLUTION)[1:])
-        mesh = self.survey.mesh(resolution, 2 * RESOLUTION, times.tolist())
+        mesh = self.sampler.mesh(resolution, 2 * RESOLUTION, times.tolist())
         x, order, gaps = _along(mesh)
         values = self._profiles(mesh, times.tolist())[:, order]
         weights = np.gradient(np.log(times) if settled else times)[:, None] * np.gradient(x)
@@ -91,7 +93,7 @@ class _Picture:
         shown = shown_axes(mesh, cut)
         points = mesh.points[:, shown]
         if self.what == "flux":
-            values = np.linalg.norm(Probes(self.survey, mesh).values([t])[0, :, 1:], axis=1)
+            values = np.linalg.norm(Probes(self.sampler, mesh).values([t])[0, :, 1:], axis=1)
         else:
             values = self._profiles(mesh, [t])[0]
         areas = np.linalg.det(points[mesh.cells[:, 1:]] - points[mesh.cells[:, :1]])
@@ -108,7 +110,7 @@ class _Picture:
 
     def _profiles(self, mesh: Mesh, times: Sequence[float | None]) -> Array:
         """The quantity [len(times), P]; of the flux, its first component."""
-        probes = Probes(self.survey, mesh)
+        probes = Probes(self.sampler, mesh)
         if self.what == "residual":
             return probes.residuals(self.residuals, times)
         return probes.values(times)[..., int(self.what == "flux")]
@@ -150,8 +152,8 @@ class _Picture:
         unit = np.stack(np.meshgrid(*[(np.arange(n) + 0.5) / n for n in counts]), -1).reshape(-1, 2)
         x = np.tile(lo, (len(unit), 1))
         x[:, shown] += unit * extent[shown]
-        x = x[self.survey.layout.domain.contains(x)]
-        flux = self.survey.at(x, t)[:, 1:]
+        x = x[self.sampler.layout.domain.contains(x)]
+        flux = self.sampler.at(x, t)[:, 1:]
         size = np.linalg.norm(flux, axis=1, keepdims=True)
         if size.any():
             arrows = flux[:, shown] / (size**0.75 * size.max() ** 0.25 + np.finfo(float).tiny)

@@ -8,7 +8,8 @@ reshaped, its record stays as it is and gains a `get` and a `join`.
 from ..codec import TEXT, Array, Either, Many, Maybe, Real, Record
 from ..field import Accuracy, Residuals
 from .networks import PIECEWISE, TRAINED
-from .patches import HISTORY, MOSAIC, PATCHWORK
+from .polynomials import POLYNOMIALS
+from .version1 import HISTORY, PATCHWORK
 
 _ESTIMATE = Real(lambda x: not x < 0)
 
@@ -16,13 +17,13 @@ ACCURACY = Record(
     "accuracy",
     Accuracy,
     dict.fromkeys(["error", "flux_error", "imbalance"], _ESTIMATE)
-    | {"flux_refusal": Maybe(TEXT), "unbounded": Many(TEXT)},
+    | {"flux_refusal": Maybe(TEXT), "unbounded": Many(TEXT), "resolved": Maybe(Many(_ESTIMATE))},
 )
 RESIDUALS = Record(
     "residuals",
     Residuals,
     {"points": Array("N", "d"), "times": Array("m"), "values": Array("N", "m", finite=False)},
 )
-FIELD = Either(PATCHWORK, HISTORY, TRAINED, PIECEWISE)
+FIELD = Either(POLYNOMIALS, PATCHWORK, HISTORY, TRAINED, PIECEWISE)
 
-__all__ = ["ACCURACY", "FIELD", "MOSAIC", "RESIDUALS"]
+__all__ = ["ACCURACY", "FIELD", "RESIDUALS"]

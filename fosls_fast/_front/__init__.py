@@ -1,1 +1,0 @@
-"""The losses and solvers that users call; they put the layers below together."""

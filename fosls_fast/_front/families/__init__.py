@@ -1,1 +1,0 @@
-"""What `fit` and `surrogate` are made of: problems that depend on named parameters."""

@@ -1,0 +1,12 @@
+"""Finds the features of a problem's data before anything is solved.
+
+A solver or a loss cannot see what falls between its points. The survey works on the data alone, so
+it can afford many more. `charts` map the regions and walls where each datum lives, `separation`
+parts its changes in time from its pattern in space, and `subdivision` cuts each of those until it
+is smooth, at the `breaks` if there are any.
+"""
+
+from .breaks import breaks
+from .survey import Survey, data_of, mix
+
+__all__ = ["Survey", "breaks", "data_of", "mix"]

@@ -1,0 +1,248 @@
+"""The loop: solve on a space and on a coarser one, estimate, refine, until `tol` is met.
+
+A transient whose trouble moves is cut into windows of time. Each has its own space and starts from
+the end of the last, so refining one repeats that one alone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from .._physics.corners import Corners
+from .._physics.guard import guarded
+from .._physics.scales import Scales
+from .._physics.solvability import require_zero_sum
+from .._physics.survey import Survey
+from .._problems.geometry.records import Array
+from .._problems.problems import Problem
+from .._results.polynomials import Polynomials, Window
+from .._results.solution import NotConverged, Solution
+from .estimate import Estimate, estimate
+from .limits import Deadline, Diverged, Exhausted, Meaningless
+from .meshing import Mesher
+from .outcome import advice, require_meaning, solution_of
+from .refine import bisect, coarsen, refine
+from .report import Moments, Report, Sizes
+from .scheme import Plan, Scheme
+from .settings import SETTINGS
+from .stepping import Stepping
+from .times import Sample, windows
+
+
+class Solver:
+    """One problem on its way to `tol`. `plans` and `reports` hold the latest for each window."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        tol: float,
+        deadline: Deadline,
+        progress: Callable[[float], None] = lambda error: None,
+    ) -> None:
+        self.scales = Scales.of(problem)
+        self.problem, self.valid = guarded(problem, self.scales)
+        self.tol, self.deadline, self.progress = tol, deadline, progress
+        self.scheme = Scheme(self.problem, self.scales, tol, deadline)
+        self.plans: list[Plan] = []
+        self.reports: list[Report] = []
+        self.best: list[Report] = []
+
+    def run(self, flux: bool = True) -> Solution:
+        """Meet `tol` in u and, unless `flux` is to be left as it comes, √tol in that."""
+        self.deadline.grace = SETTINGS.grace
+        try:
+            for _ in range(SETTINGS.stall_rounds):  # the size of u is known only after all windows
+                changed = False
+                for i in range(self._count):
+                    if changed or i == len(self.reports) or self._excess(self.reports[i]) > 1:
+                        self._converge(i, flux)
+                        changed = True
+                if self.sizes.error(self.reports) <= self.tol:
+                    if surplus := self.reports[0].surplus:
+                        require_zero_sum(*surplus, max(self.tol, 1e-12))
+                    return self._solution(self.reports, math.sqrt(self.tol) if flux else math.inf)
+            raise Exhausted("the errors of the windows of time do not settle")
+        except Exhausted as stop:
+            reports = [] if isinstance(stop, Meaningless) else self.best
+            best = self._solution(reports, math.inf) if reports else None
+            boxes = self.survey.boxes if reports else np.empty(0)
+            raise NotConverged(advice(self.scheme, stop, reports, boxes), best) from None
+        finally:
+            self.problem.layout.forget()
+
+    def revisit(self, problem: Problem, deadline: Deadline) -> Polynomials:
+        """The field of a nearby problem on the same spaces and steps, so smooth in the change."""
+        problem, found = guarded(problem, self.scales)[0], list[Window]()
+        scheme = Scheme(problem, self.scales, self.tol, deadline)
+        for plan, report in zip(self.plans, self.reports, strict=True):
+            survey, amplitudes = plan.survey, report.window.amplitudes
+            if amplitudes is not None and scheme.varying:  # a switch may have moved
+                span = survey.times[0], survey.times[-1]
+                survey = Survey.of(problem, self.tol, self.scales, span, deadline)
+            integrator = scheme.integrator(
+                replace(plan, survey=survey), found[-1] if found else None
+            )
+            same = np.array_equal(survey.jumps, plan.survey.jumps)
+            if isinstance(integrator, Stepping) and report.stepped and same:
+                integrator = replace(integrator, steps=amplitudes)
+            form = scheme.form(plan)
+            found.append(integrator(form, plan.accuracy, self.sizes.least, report.window).window)
+        return Polynomials(tuple(found), self.scales.offset)
+
+    @cached_property
+    def survey(self) -> Survey:
+        return Survey.of(self.problem, self.tol, self.scales, None, self.deadline)
+
+    @cached_property
+    def mesher(self) -> Mesher:
+        corners = Corners(self.problem, self.scales.offset, self.survey.corners, self.deadline)
+        return Mesher(self.problem.layout, corners, self.tol, self.scheme.isotropic, self.deadline)
+
+    @cached_property
+    def edges(self) -> Array:
+        """Of the windows. Only data that move, or a front that may, need more than one."""
+        duration, nonlinear = self.problem.duration, self.problem.nonlinear
+        if duration is None or (self.survey.separable and not nonlinear):
+            return np.array([0.0, duration or 0.0])
+        count = SETTINGS.windows[not self.survey.separable]
+        return windows(duration, self.scheme.earliest, count, nonlinear)
+
+    @property
+    def sizes(self) -> Sizes:
+        return self._sizes([report.moments for report in self.reports])
+
+    def first_plan(self, i: int) -> Plan:
+        """From what is known beforehand or, for a later window, from the one before."""
+        survey, mesher = self.survey, self.mesher
+        if self._count > 1:
+            span = self.edges[i], self.edges[i + 1]
+            survey = Survey.of(self.problem, self.tol, self.scales, span, self.deadline)
+        if i == 0:
+            return self.scheme.plan(survey, mesher.first(survey.boxes))
+        last, allowed = self.plans[i - 1], SETTINGS.merging * self.tol * self.sizes.least
+        space = coarsen(mesher, last.space, self.reports[i - 1].tails, allowed, survey.boxes)
+        return replace(last, survey=survey, space=space)
+
+    def _converge(self, i: int, flux: bool) -> None:
+        """Refine window i until u meets its part of `tol`, and then the flux if it readily can."""
+        plan = self.plans[i] if i < len(self.plans) else self.first_plan(i)
+        errors: list[float] = []
+        while (excess := self._excess((found := self._attempt(i, plan))[0])) > 1:
+            errors.append(excess)
+            rounding = self.sizes.rounding
+            if excess * self.tol < SETTINGS.noise * rounding:
+                if rounding > 0.8 * self.tol:
+                    raise Exhausted("u varies too little for float64 to hold it so exactly")
+                if _stalled(errors):
+                    raise Exhausted("rounding keeps the error from falling further")
+            plan = self._improve(self.plans[i], *found, 1 / excess, flux=False)
+        if flux:
+            self._settle_flux(i, *found)
+
+    def _settle_flux(self, i: int, report: Report, found: Estimate) -> None:
+        """Refine for the flux while that helps. If it is not enough, the flux is withheld."""
+        goal, errors, kept = math.sqrt(self.tol), [], (self.plans[i], report)
+        if report.driven and (
+            report.stepped or SETTINGS.slope_rounding * self.scales.anisotropy > goal
+        ):
+            return
+        most = SETTINGS.flux_growth * (kept[0].space.size + SETTINGS.first_unknowns[-1])
+        try:
+            while True:
+                errors.append(self.sizes.flux_error([report]) / goal)
+                if (excess := self._excess(report)) <= 1:
+                    kept = self.plans[i], report
+                    if errors[-1] <= 1:
+                        break
+                if _stalled(errors) or self.plans[i].space.size > most:
+                    break
+                reduction = 1 / (excess if excess > 1 else errors[-1])
+                plan = self._improve(self.plans[i], report, found, reduction, flux=excess <= 1)
+                report, found = self._attempt(i, plan)
+        except Exhausted as stop:
+            if isinstance(stop, Meaningless):
+                raise
+        self.plans[i], self.reports[i] = kept
+
+    def _improve(
+        self, plan: Plan, report: Report, found: Estimate, reduction: float, flux: bool
+    ) -> Plan:
+        """The next plan: with a higher cap, shorter steps or a better space, as the cause is."""
+        if report.drift > report.errors.max() / 2:
+            return replace(plan, cap=plan.cap * SETTINGS.cap_growth)
+        by_gap = found.noise < report.errors.max() / 2 and not flux
+        if report.stepped and found.explained < SETTINGS.explained and by_gap:
+            plan = replace(plan, accuracy=plan.accuracy * float(np.clip(reduction / 2, 0.03, 0.3)))
+            if found.explained < (reduction / 2) ** 2:
+                return plan
+        shares = found.flux_shares if flux else found.shares
+        space = refine(self.mesher, plan.space, shares, found.regularity, reduction)
+        if space is None:
+            raise Exhausted("cells cannot be made smaller in float64")
+        return replace(plan, space=space)
+
+    def _attempt(self, i: int, plan: Plan) -> tuple[Report, Estimate]:
+        """Solve window i, and keep its plan and its report."""
+        for spare in range(SETTINGS.retries, -1, -1):
+            try:
+                report, found = self._compare(i, plan)
+                break
+            except Diverged:  # perhaps only for want of resolution
+                if not spare:
+                    raise
+                plan = replace(plan, space=bisect(self.mesher, plan.space))
+        if not np.isfinite(report.errors).all():
+            raise Exhausted("its numbers left the range of float64")
+        self.plans[i : i + 1], self.reports[i : i + 1] = [plan], [report]
+        require_meaning(report, self.valid, self.tol * self.sizes.least)
+        if i == self._count - 1:
+            self.deadline.grace = 0.0
+            if not self.best or self.sizes.error(self.reports) < self.sizes.error(self.best):
+                self.best = self.reports[:]
+        self.progress(self._excess(report) * self.tol)
+        return report, found
+
+    def _compare(self, i: int, plan: Plan) -> tuple[Report, Estimate]:
+        scheme, size = self.scheme, self.sizes.least if self.reports else 0.0
+        integrator = scheme.integrator(plan, self.reports[i - 1].window if i else None)
+        like = self.reports[i].window if i < len(self.reports) else None
+        fine = integrator(scheme.form(plan), plan.accuracy, size, like)
+        # The coarse solution takes longer steps too, so that the gap shows the error in time.
+        stepped = isinstance(integrator, Stepping)
+        accuracy = plan.accuracy * (SETTINGS.coarse_steps if stepped else 1)
+        coarse = integrator(scheme.form(plan, coarse=True), accuracy, size, fine.window)
+
+        sample = Sample.of(plan.survey, self.problem.duration, self.scales)
+        moments = [report.moments for report in self.reports]
+        moments[i : i + 1] = [Moments.of(fine, sample)]
+        sizes = self._sizes(moments)
+        weights = sizes.attention(sample), sample.flux_weights, self.mesher.flux_weights(plan.space)
+        found = estimate(fine, coarse, sample.times, *weights, sample.probes * scheme.varying)
+        earliest = 0.0 if i else scheme.earliest
+        return Report.of(fine, coarse, found, moments[i], sizes, self.tol, earliest, stepped), found
+
+    @property
+    def _count(self) -> int:
+        return len(self.edges) - 1
+
+    def _sizes(self, moments: list[Moments]) -> Sizes:
+        return Sizes.of(moments, self.scales, complete=len(moments) == self._count)
+
+    def _excess(self, report: Report) -> float:
+        """A window's error over its part of `tol`, which goes by its weights and their number."""
+        part = (report.moments.sample.weights.sum() + 1 / self._count) / 3
+        return self.sizes.error([report]) / (self.tol * math.sqrt(part if self._count > 1 else 1))
+
+    def _solution(self, reports: list[Report], flux_goal: float) -> Solution:
+        return solution_of(self.scheme, reports, flux_goal, self.mesher.corners.jumps)
+
+
+def _stalled(errors: list[float]) -> bool:
+    """Whether the last few rounds have failed to halve the error."""
+    rounds = SETTINGS.stall_rounds
+    return len(errors) > rounds and min(errors[-rounds:]) > 0.5 * min(errors[:-rounds])

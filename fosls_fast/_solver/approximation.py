@@ -1,0 +1,92 @@
+"""What an integrator returns: a solution on one space, with what it takes to judge it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from .._linalg import triangle
+from .._problems.geometry.records import Array
+from .._results.polynomials import Shapes, Window
+from .._spaces.amplitudes import Amplitudes
+from .assembly import Factors
+from .form import Conduction, Form
+
+
+@dataclass(frozen=True, eq=False)
+class Approximation:
+    """k functions of the form's basis, to be weighted by `amplitudes`; one, if steady."""
+
+    form: Form
+    conduction: Conduction
+    factors: Factors  # of conduction + shift·mass, for the dual problem
+    shift: float
+    functions: Array  # [k, N]
+    tensors: Array  # with `corrections` and `inflows`, as in `Shapes`
+    corrections: Array | None
+    inflows: Array
+    amplitudes: Amplitudes | None = None
+    imbalance: tuple[float, float] = (0.0, 0.0)  # heat that is left over, and that moves in all
+    drift: tuple[Array, float] | None = (
+        None  # the last sweep's change, and how many more would add up
+    )
+    driven: bool = False  # see `Conduction.drives`
+
+    def at(self, times: Array | None) -> Array:
+        """The functions' weights [m, k]."""
+        return (
+            np.ones((1, 1)) if times is None or self.amplitudes is None else self.amplitudes(times)
+        )
+
+    @property
+    def end(self) -> float:
+        return 0.0 if self.amplitudes is None else float(self.amplitudes.edges[-1])
+
+    @cached_property
+    def window(self) -> Window:
+        """The same in the user's units, apart from the solver."""
+        basis, unit = self.form.basis, self.form.unit
+        more = None if self.corrections is None else unit * basis.to_space(self.corrections)
+        u = basis.to_space(self.functions)
+        return Window(
+            Shapes(basis.space, u, unit * self.tensors, more, self.inflows), self.amplitudes
+        )
+
+
+class Integrator(Protocol):
+    """Solves a form over its own span of time, to a relative `accuracy`.
+
+    `size` is the variation of u, or 0 if that is not yet known. `like` is an earlier result on any
+    space, which may serve as a guess.
+    """
+
+    def __call__(
+        self, form: Form, accuracy: float, size: float, like: Window | None
+    ) -> Approximation: ...
+
+
+def norm(form: Form, functions: Array) -> float:
+    """The RMS over the domain of a function, or the root of the summed mean squares of several."""
+    volumes, largest = form.basis.volumes, abs(functions).max() or 1.0
+    return float(
+        largest
+        * np.sqrt(((functions / largest) ** 2 @ volumes[form.basis.cell_of]).sum() / volumes.sum())
+    )
+
+
+def norms(form: Form, weights: Array, functions: Array) -> Array:
+    """The RMS of each mix `weights @ functions`, without forming them."""
+    volumes = form.basis.volumes[form.basis.cell_of] / form.basis.volumes.sum()
+    rows = weights @ triangle((functions * np.sqrt(volumes)).T).T
+    largest = abs(rows).max(initial=0) or 1.0
+    return largest * np.linalg.norm(rows / largest, axis=1)
+
+
+def variation(form: Form, function: Array) -> float:
+    """The RMS of a function about its mean."""
+    starts, volumes, rest = form.basis.space.starts, form.basis.volumes, function.ravel().copy()
+    rest[starts] -= rest[starts] @ volumes / volumes.sum()
+    return norm(form, rest)

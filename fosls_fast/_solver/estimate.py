@@ -1,0 +1,234 @@
+"""The error of a solution, from its gap e to a coarse one of lower degrees on the same mesh.
+
+Where the error arises is told by duality. If z solves the problem with e as its source, and ζ is
+the gap between z on the two spaces, then ‖e‖² = a(e, ζ). So a cell's share is at most the product
+of its energies of e and of ζ (Becker and Rannacher, Acta Numerica 10, 2001). That finds a corner
+which spoils u far away, and leaves alone one that does not.
+
+How much of the gap remains in the finer solution is told by the decay of its coefficients.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._problems.geometry.records import Array
+from .._problems.geometry.rules import exponents
+from .._spaces.basis import Basis
+from .._spaces.space import SLOTS
+from .approximation import Approximation, norm, norms
+from .settings import SETTINGS
+
+
+class Regularity(NamedTuple):
+    """What the coefficients of each cell say (Houston and Süli, CMAME 194, 2005)."""
+
+    decay: Array  # [C]: their ratio from one degree to the next
+    roughness: (
+        Array  # [C, d]: the share of the last of them that lies along each of the cell's axes
+    )
+    lean: Array  # [C, d]: near 1 or -1 if the trouble is at the upper or lower end of that axis
+
+
+class Estimate(NamedTuple):
+    """Errors of u and of the flux, as roots of weighted sums over time of mean squares in space."""
+
+    gaps: Array  # [m]: the RMS of e at each time
+    factor: float  # the share of a gap that counts as error
+    noise: float  # the error that comes from the quadrature of the data
+    shares: Array  # [C], which sum to 1
+    explained: float  # the share of the gap that the cells account for; the rest is the steps'
+    flux: float
+    flux_error: float
+    flux_shares: Array
+    regularity: Regularity
+    differences: Array  # [k, N] of the fine basis, whose amplitudes [m, k] give e
+    amplitudes: Array
+
+
+def estimate(
+    fine: Approximation,
+    coarse: Approximation,
+    times: Array | None,
+    weights: Array,
+    flux_weights: Array,
+    flux_cells: Array,
+    probes: Sequence[float | None],
+) -> Estimate:
+    """Compare two solutions at m times with these weights.
+
+    The flux has its own weights in time and by cell. Varying data are checked at the `probes`.
+    """
+    form, basis, lower = fine.form, fine.form.basis, coarse.form.basis
+    a, b = fine.at(times), coarse.at(times)
+    differences = np.vstack([fine.functions, -basis.embed(lower, coarse.functions)])
+    amplitudes, volumes = np.hstack([a, b]), basis.volumes[basis.cell_of] / basis.volumes.sum()
+    gaps = norms(form, amplitudes, differences)
+
+    mix = _sketch(weights)
+    e = mix @ amplitudes @ differences
+    unit = abs(e).max() or 1.0
+    e /= unit
+    z = fine.factors.solve(e * volumes)
+    zeta = z - basis.embed(lower, coarse.factors.solve(basis.restrict(lower, e * volumes)))
+    local = np.sqrt(_energies(fine, e) * _energies(fine, zeta))
+    square = (e**2 @ volumes).sum()
+    shares = local + np.bincount(basis.cell_of, (e**2).sum(0) * volumes)
+    shares = shares / shares.sum() if shares.any() else np.full(len(shares), 1 / len(shares))
+
+    found = regularity(basis, mix @ a @ fine.functions)
+    drops = basis.space.degrees - lower.space.degrees
+    left = found.decay.clip(max=0.99) ** drops
+    least = np.array(SETTINGS.least_factor)[drops - 1]
+    factors = (SETTINGS.safety * left / (1 - left)).clip(least, SETTINGS.most_factor)
+
+    factor, shares = float(shares @ factors), shares * factors
+    noise, noisy = _quadrature_error(fine, coarse, probes)
+    if noise:  # only smaller cells sum rough data better
+        shares = shares * (factor * unit**2 * square / (factor**2 * unit**2 * square + noise**2))
+        noisy = noisy * (1 - shares.sum())
+        found.decay[noisy > shares] = 1.0
+        shares = shares + noisy.clip(0)
+
+    flux_mix = _sketch(flux_weights)
+    sigma = _flux(fine, basis, flux_mix @ a)
+    scale = abs(sigma).max() or 1.0
+    w = basis.inside.w * flux_cells[basis.inside.cells] / basis.volumes.sum()
+    gap = (sigma - _flux(coarse, basis, flux_mix @ b)) / scale
+    flux_shares = (
+        np.bincount(basis.inside.cells, w * (gap**2).sum((0, 1))) * factors.clip(max=1.0) ** 2
+    )
+    return Estimate(
+        gaps,
+        factor,
+        noise,
+        shares / shares.sum(),
+        local.sum() / square if square else 1.0,
+        form.unit * scale * math.sqrt(w @ ((sigma / scale) ** 2).sum((0, 1))),
+        form.unit * scale * math.sqrt(flux_shares.sum()),
+        flux_shares / (flux_shares.sum() or 1.0),
+        found,
+        differences,
+        amplitudes,
+    )
+
+
+def _quadrature_error(
+    fine: Approximation, coarse: Approximation, probes: Sequence[float | None]
+) -> tuple[float, Array]:
+    """The error in u from summing rough data, and each cell's share of that.
+
+    The two spaces' Gauss points find different heats in a cell. Those differences have random
+    signs, so their sum may be small by luck; their sizes are used instead.
+    """
+    form, worst = fine.form, (0.0, np.zeros(len(fine.form.basis.volumes)))
+    constants = form.basis.space.starts
+    for t in probes:
+        u = fine.at(None if t is None else np.array([t])) @ fine.functions
+        loads, heat = np.zeros((2, u.shape[1])), form.heat(t, u[0, constants])
+        loads[0, constants] = missed = abs(heat - coarse.form.heat(t, u[0, constants]))
+        if missed.sum() > 1e-13 * abs(heat).sum():
+            loads[1, constants] = heat
+            spoilt, whole = fine.factors.solve(loads)
+            parts = (
+                missed / missed.max() * (abs(spoilt[constants]) / (abs(spoilt).max() or 1.0) + 1e-9)
+            ) ** 2
+            scatter = min(SETTINGS.luck * math.sqrt(parts.sum()) / np.sqrt(parts).sum(), 1.0)
+            # A pulse does not last until its whole response is felt.
+            brief = (
+                1.0
+                if t is None
+                else min(
+                    norm(form, fine.at(np.array([t, fine.end])) @ fine.functions)
+                    / (norm(form, whole) or 1.0),
+                    1.0,
+                )
+            )
+            worst = max(
+                worst,
+                (norm(form, spoilt) * scatter * brief, parts / parts.sum()),
+                key=lambda pair: pair[0],
+            )
+    return worst
+
+
+def _sketch(weights: Array) -> Array:
+    """A few mixes [s, m] of m snapshots whose squares sum, on average, to the weighted ones."""
+    if len(weights) <= SETTINGS.sketch:
+        return np.diag(np.sqrt(weights))
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (SETTINGS.sketch, len(weights)))
+    return signs * np.sqrt(weights / SETTINGS.sketch)
+
+
+def _energies(solution: Approximation, functions: Array) -> Array:
+    """Each cell's part of the functions' energy, with its jumps."""
+    form, stiffness = solution.form, solution.conduction.capped
+    basis, energies = form.basis, np.zeros(len(form.basis.volumes))
+    for function in functions:
+        inside, near, far = (part[0] for part in form.jets(function[None]))
+        density = (inside[1:] * stiffness.tensors.times(inside[1:])).sum(0)
+        if solution.shift:
+            density += solution.shift * form.capacity * inside[0] ** 2
+        energies += np.bincount(basis.inside.cells, basis.inside.w * density)
+        near[0, : far.shape[1]] -= far[0]
+        for table, penalty in zip((basis.near, basis.far), stiffness.penalties, strict=True):
+            energies += np.bincount(
+                table.cells, table.w * penalty * near[0, : len(penalty)] ** 2, len(energies)
+            )
+    return energies.clip(0)
+
+
+def _flux(solution: Approximation, basis: Basis, weights: Array) -> Array:
+    """σ [s, d, P] of some mixes of a solution, at the points inside a basis that holds it."""
+    own, d = solution.form.basis, basis.space.dimension
+
+    def jets(functions: Array) -> Array:
+        mixed = np.tensordot(weights, functions, 1).reshape(-1, own.space.size)
+        return basis.inside.jets(mixed if own is basis else basis.embed(own, mixed))
+
+    sigma = np.zeros((len(weights), d, len(basis.inside.w)))
+    if solution.tensors.any():
+        slopes = jets(solution.functions)[:, 1:]
+        for i, j in np.argwhere(solution.tensors.any(0)):
+            sigma[:, i] += solution.tensors[basis.inside.cells, i, j] * slopes[:, j]
+    if solution.corrections is not None:
+        sigma += jets(solution.corrections)[:, 0].reshape(sigma.shape)
+    return sigma
+
+
+def regularity(basis: Basis, functions: Array) -> Regularity:
+    """That of some functions [k, N] taken together."""
+    space, d = basis.space, basis.space.dimension
+    count, functions = len(space.mesh), functions / (abs(functions).max() or 1.0)
+    decay, roughness, lean = np.empty(count), np.empty((count, d)), np.empty((count, d))
+    for p in np.unique(space.degrees).tolist():
+        cells, powers = np.flatnonzero(space.degrees == p), exponents(d, p)
+        first = (space.starts + SLOTS * (space.corner_of >= 0))[cells, None]
+        c, total = functions[:, first + np.arange(len(powers))], powers.sum(1)
+        squares = (c**2).sum(0)
+        by_degree = squares @ (total[:, None] == np.arange(p + 1))
+        # Two degrees at a time, since symmetry may leave every other one empty.
+        width = 2 if p > 3 else 1
+        step = min(p - width, 2)
+        last, before = (
+            by_degree[:, p + 1 - width - back : p + 1 - back].sum(1) for back in (0, step)
+        )
+        decay[cells] = (last / (before + 1e-30)) ** (0.5 / step)
+        tail = total > p - width
+        along = squares[:, tail] @ (powers[tail] / total[tail, None]) + 1e-300
+        roughness[cells] = along / along.sum(1, keepdims=True)
+        # A singularity beyond the upper end gives coefficients of one sign; the lower, alternating.
+        place = {tuple(power): i for i, power in enumerate(powers.tolist())}
+        for axis, unit in enumerate(np.eye(d, dtype=int)):
+            below = np.flatnonzero((total >= max(p - 2, 1)) & (total < p) & (powers[:, axis] > 0))
+            one, other = (
+                c[..., below],
+                c[..., [place[tuple(power + unit)] for power in powers[below]]],
+            )
+            sizes = np.sqrt((one**2).sum((0, 2)) * (other**2).sum((0, 2)))
+            lean[cells, axis] = (one * other).sum((0, 2)) / (sizes + 1e-300)
+    return Regularity(decay, roughness, lean)

@@ -1,0 +1,269 @@
+"""Spaces for a problem: the first, which follows what is known beforehand, and any later one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from .._physics.corners import Chain, Corners
+from .._physics.exponents import isotropic_axes
+from .._problems.geometry import Layout
+from .._problems.geometry.records import Array, Indices, Mask
+from .._problems.geometry.shapes import Round
+from .._spaces.mesh import Mesh
+from .._spaces.space import TERMS, CornerFunctions, Space
+from .._spaces.tree import Tree
+from .settings import SETTINGS
+
+Row = tuple[int, Array, Array, Array]  # of `CornerFunctions`
+
+
+@dataclass(frozen=True, eq=False)
+class Mesher:
+    """Makes spaces on a layout with these singular sites, for an error of `tol`."""
+
+    layout: Layout
+    corners: Corners
+    tol: float
+    isotropic: bool  # if not, a circle is an ellipse to Λ, and multipoles about its centre fail
+    watch: Callable[[], None]
+    at_corners: bool = True  # whether corners may get their own functions
+
+    def first(self, boxes: Array) -> Space:
+        """A space on `base` that is also cut along the survey's boxes."""
+        tree, d = self.cut(self.base, boxes), self.layout.domain.dimension
+        mesh = Mesh.of(self.layout, tree, self.watch)
+        degree = self.degree
+        while degree > 2 and len(mesh) * math.comb(degree + d, d) > SETTINGS.first_unknowns[d - 1]:
+            degree -= 1
+        return self._on(mesh, np.full(len(mesh), degree))
+
+    def space(self, tree: Tree, degrees: Indices) -> Space:
+        """The space on a tree, with the degrees by node of one that it was cut from."""
+        mesh = Mesh.of(self.layout, tree := self._squared(tree), self.watch)
+        return self._on(mesh, tree.inherit(degrees)[mesh.leaves])
+
+    def cut(self, tree: Tree, boxes: Array) -> Tree:
+        """A tree cut along some boxes, with the cells at enriched corners kept in shape."""
+        return (
+            self._squared(tree.conform(boxes[:, 0], boxes[:, 1], self.layout.tol))
+            if len(boxes)
+            else tree
+        )
+
+    def _squared(self, tree: Tree) -> Tree:
+        """Shorten the leaves at enriched corners, whose rules need them about square."""
+        sites = np.array(list(self._enriched), np.intp)
+        if not len(sites):
+            return tree
+        points = self.corners.lo[sites]
+        while True:
+            leaf, k = tree.touching(points, points, self.layout.tol)
+            sides = (tree.hi - tree.lo)[leaf]
+            long = sides.max(1) * SETTINGS.grading > 1.01 * sides.min(1)
+            if not long.any():
+                return tree
+            leaf, axes, corner = leaf[long], sides[long].argmax(1), points[k[long]]
+            start, middle = corner[np.arange(len(leaf)), axes], (tree.lo + tree.hi)[leaf, axes] / 2
+            tree = tree.split(leaf, axes, start + 2 * SETTINGS.grading * (middle - start))
+
+    @cached_property
+    def degree(self) -> int:
+        """The degree that suits `tol`. On a line, degrees cost next to nothing."""
+        d = self.layout.domain.dimension
+        degree = max(
+            2 + round(-SETTINGS.degrees_per_digit * math.log10(self.tol)), SETTINGS.parity_degree
+        )
+        return min(degree + 3 * (d == 1), SETTINGS.most_degree[d - 1])
+
+    @cached_property
+    def singular(self) -> Mask:
+        """The sites at which the flux is unbounded."""
+        return self.corners.least < SETTINGS.singular
+
+    @cached_property
+    def base(self) -> Tree:
+        """The boxes that the geometry needs: cut along flat faces, graded to holes and corners."""
+        layout, corners, tol = self.layout, self.corners, self.layout.tol
+        lo, hi = layout.surfaces
+        flat = (hi - lo <= tol).any(1)
+        # A vertex of a finely drawn curve is too blunt to matter.
+        sharp = abs(corners.least - 1) > 1 - SETTINGS.singular
+        sharp |= len(sharp) <= SETTINGS.most_graded // 4
+        lo, hi = np.vstack([lo[flat], corners.lo[sharp]]), np.vstack([hi[flat], corners.hi[sharp]])
+        tree = Tree.of(*layout.domain.bounds).conform(lo, hi, tol)
+        centres, radii = self._holes
+        if len(radii):
+            centres = centres.clip(tree.lo[0], tree.hi[0])
+            tree = tree.grade(centres, centres, SETTINGS.hole * radii, SETTINGS.grading, tol)
+            # A cut that passes near a hole parts cells from its centre: grade those as well.
+            reach = SETTINGS.hole * radii[:, None]
+            leaf, k = tree.touching(centres - reach, centres + reach, tol)
+            nearest = centres[k].clip(tree.lo[leaf], tree.hi[leaf])
+            fits = reach[k, 0]
+            if (large := (tree.hi - tree.lo)[leaf].max(1) * SETTINGS.grading**2 > fits).any():
+                points = nearest[large]
+                tree = tree.grade(points, points, fits[large], SETTINGS.grading, tol)
+        sizes = np.full(len(corners.least), np.inf)
+        if 0 < self.singular.sum() <= SETTINGS.most_graded:
+            leaf, site = tree.touching(corners.lo, corners.hi, tol)
+            sides = ((tree.hi - tree.lo)[leaf] * (corners.hi - corners.lo <= tol)[site]).max(1)
+            largest = np.zeros(len(sizes))
+            np.maximum.at(largest, site, sides)
+            layers = self._layers.clip(0, (SETTINGS.most_layers, 1)[layout.domain.dimension == 3])
+            sizes = np.where(self.singular, largest * SETTINGS.grading**layers, np.inf)
+        sizes[list(self._enriched)] = list(self._enriched.values())
+        if (some := np.isfinite(sizes)).any():
+            tree = tree.grade(
+                corners.lo[some], corners.hi[some], sizes[some], SETTINGS.grading, tol
+            )
+        return self._squared(tree)
+
+    @cached_property
+    def _holes(self) -> tuple[Array, Array]:
+        """The centres and radii of the circles or spheres with some of the domain outside."""
+        outer = self.layout.domain.tree[0].shape
+        holes = [
+            (*c, r)
+            for c, r in self.layout.spheres
+            if not (isinstance(outer, Round) and r == outer.radius)
+        ]
+        table = np.reshape(holes, (-1, len(outer.lo) + 1))
+        return table[:, :-1], table[:, -1]
+
+    @cached_property
+    def rates(self) -> Array:
+        """The power of the size of a site's cells at which the error of u falls."""
+        return np.where(self.corners.least == 0, 1.0, 2 * self.corners.least.clip(0.1, 1))
+
+    @cached_property
+    def _layers(self) -> Array:
+        """How many layers each site would need without corner functions."""
+        return np.floor(
+            math.log(self.tol / SETTINGS.layer_gain) / (self.rates * math.log(SETTINGS.grading))
+        )
+
+    @cached_property
+    def _enriched(self) -> dict[int, float]:
+        """The sites that get corner functions, and how large their cells may be."""
+        least, found = self.corners.least, dict[int, float]()
+        if self.layout.domain.dimension != 2 or not self.at_corners:
+            return found
+        worth = (self._layers > SETTINGS.most_layers) & (
+            self.singular.sum() <= SETTINGS.most_graded
+        )
+        for i in np.flatnonzero(
+            self.singular & (least > 0) & (worth | (least < SETTINGS.severe))
+        ).tolist():
+            self.watch()
+            site, chains = self.corners.sites[i], self.corners.chains[i]
+            spectra = np.linalg.eigvalsh([w.conductivity for chain in chains for w in chain.wedges])
+            mild = (spectra[:, 1] < SETTINGS.enriched_anisotropy * spectra[:, 0]).all()
+            room = 0.7 * self.layout.clearance(site.point)  # so that the diagonal fits too
+            if mild and len(spectra) == len(site.sectors) and room > 1e4 * self.layout.tol:
+                found[i] = room
+        return found
+
+    def unresolved(self, mesh: Mesh) -> tuple[Indices, Indices]:
+        """The pairs of a leaf and a site that touch, but for the sites with corner functions."""
+        leaf, site = mesh.tree.touching(self.corners.lo, self.corners.hi, self.layout.tol)
+        plain = ~np.isin(site, list(self._enriched))
+        return leaf[plain], site[plain]
+
+    def flux_weights(self, space: Space) -> Array:
+        """Weights by cell that give the flux a finite norm, though it is 1/r at a jump in u."""
+        corners, x, jumps = self.corners, space.mesh.centres, self.corners.least == 0
+        reach = SETTINGS.jump_reach * np.ptp(self.layout.domain.bounds, axis=0).max()
+        distance = np.full(len(x), reach)
+        for lo, hi in zip(corners.lo[jumps], corners.hi[jumps], strict=True):
+            distance = np.minimum(distance, np.linalg.norm(x - x.clip(lo, hi), axis=1))
+        return (distance / distance.max()) ** 2
+
+    def _on(self, mesh: Mesh, degrees: Indices) -> Space:
+        rows = {row[0]: row for row in (*self._round_holes(mesh), *self._at_corners(mesh))}
+        columns = map(np.array, zip(*rows.values(), strict=True))
+        return Space(mesh, degrees, CornerFunctions(*columns) if rows else None)
+
+    def _round_holes(self, mesh: Mesh) -> Iterator[Row]:
+        """Multipoles for the cells outside a circle or sphere that are near it for their size."""
+        from scipy.spatial import KDTree
+
+        (centres, radii), d = self._holes, mesh.centres.shape[1]
+        if not (self.isotropic and 0 < len(radii) <= SETTINGS.most_holes):
+            return
+        half = abs(np.linalg.inv(mesh.frames)).sum(2)
+        _, near = KDTree(centres).query(mesh.centres, range(1, 1 + min(len(radii), 4)))
+        offsets = abs(mesh.centres[:, None] - centres[near])
+        # The corner of a cell's box that is farthest from the centre says which side it is on.
+        outside = np.linalg.norm(offsets + half[:, None] / 2, axis=2) > radii[near]
+        gaps = np.linalg.norm((offsets - half[:, None]).clip(0), axis=2).clip(radii[near])
+        nearness = np.where(outside, 2 * half.max(1)[:, None] / gaps, 0.0)
+        for cell in np.flatnonzero(nearness.max(1) * SETTINGS.multipole_reach > 1).tolist():
+            k, (lo, hi) = near[cell, nearness[cell].argmax()], mesh.box(cell)
+            x = self.layout.remembered(
+                ("few", lo.tobytes(), hi.tobytes(), mesh.regions[cell]),
+                self.layout.quadrature,
+                lo,
+                hi,
+                mesh.regions[cell],
+                2,
+            )[0]
+            beside = (centres[k] <= lo) | (centres[k] >= hi)
+            if beside.any() and np.linalg.norm(x - centres[k], axis=1).min() > radii[k]:
+                if d == 3:
+                    yield cell, centres[k], np.eye(3) / gaps[cell].min(), np.zeros((TERMS, 3))
+                    continue
+                away = (centres[k].clip(lo, hi) + lo + hi) / 3 - centres[k]
+                away = (
+                    away if beside.all() else away * beside
+                )  # the logarithm's cut must miss the box
+                g = np.array([1, 1j]) * abs(away @ [1, 1j]) / (away @ [1, 1j]) / gaps[cell].min()
+                yield (
+                    cell,
+                    centres[k],
+                    np.array([g.real, g.imag]),
+                    np.array([(-n, 0, not n) for n in range(TERMS)], float),
+                )
+
+    def _at_corners(self, mesh: Mesh) -> Iterator[Row]:
+        sites = np.array(list(self._enriched), np.intp)
+        points = self.corners.lo[sites]
+        for leaf, k in zip(*mesh.tree.touching(points, points, self.layout.tol), strict=True):
+            middle = (mesh.tree.lo[leaf] + mesh.tree.hi[leaf]) / 2 - points[k]
+            for cell in range(*np.searchsorted(mesh.leaves, [leaf, leaf + 1])):
+                x, y = mesh.centres[cell] - points[k]
+                _, wedge, chain = max(
+                    (
+                        (
+                            math.cos(math.atan2(y, x) - (w.sector.start + w.sector.stop) / 2),
+                            w,
+                            chain,
+                        )
+                        for chain in self.corners.chains[sites[k]]
+                        for w in chain.wedges
+                        if w.sector.region == mesh.regions[cell]
+                    ),
+                    key=lambda entry: entry[0],
+                )
+                g = isotropic_axes(wedge.conductivity)
+                g = g / (2 * g @ middle)  # the far corner is at z = 1, opposite the logarithm's cut
+                yield cell, points[k], np.array([g.real, g.imag]), np.array(_terms(chain))
+
+
+def _terms(chain: Chain) -> list[tuple[float, float, float]]:
+    """The strongest functions at a corner. Robin walls and varying data add 1 to each exponent.
+
+    A whole exponent resonates with smooth data, and gives a logarithm.
+    """
+    terms: list[tuple[float, float, float]] = []
+    every = [*chain.exponents, *(chain.exponents + 1), *range(3, 3 + TERMS)]
+    for a in sorted(map(complex, every), key=lambda a: a.real):
+        whole = abs(a - round(a.real)) < 1e-3 and a.real > 0.5
+        term = (float(round(a.real)), 0.0, 1.0) if whole else (a.real, a.imag, 0.0)
+        if all(math.dist(term, other) > 1e-9 for other in terms):
+            terms.append(term)
+    return terms[:TERMS]

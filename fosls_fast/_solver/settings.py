@@ -1,0 +1,98 @@
+"""Every constant of the solver that was chosen rather than derived, with its reason."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Tuples hold a value for each of one, two and three dimensions."""
+
+    # The form.
+    penalty: float = 2.0  # times the least that is stable; at 2 the form holds 30% of the energy
+    least_trace: float = 0.1  # of a box's constant for a uniform Λ; a floor on measured ones
+    probe_degree: tuple[int, ...] = (1, 9, 6)  # that can follow a field, for choosing the cap
+    least_order: tuple[int, ...] = (14, 8, 6)  # Gauss points that see what the survey left in a box
+    few_points: int = 200_000  # with more than this in all, cells are small enough to do without
+    cap: float = 1e3  # the anisotropy that is factored: its root multiplies the error of the space
+    straight_cap: float = 1e8  # the same for uniform Λ, which cannot lock: only rounding limits it
+    saturation: float = 0.03  # a slope along the field above this share of ∇u needs a higher cap
+    cap_growth: float = 100.0
+    cap_accuracy: float = 2.0  # a transient is not iterated: its cap is this over its accuracy
+    most_sweeps: int = 40  # of iterated penalty; slower convergence raises the cap instead
+    slope_rounding: float = (
+        3e-12  # the best relative error of a slope, which a driven flux inherits
+    )
+
+    # The first space.
+    degrees_per_digit: float = 0.8  # smooth solutions gain a digit and a quarter a degree
+    first_unknowns: tuple[int, ...] = (600, 1500, 3000)  # a round this small costs mostly Python
+    most_degree: tuple[int, ...] = (20, 18, 13)  # beyond this a split is cheaper than a degree
+    grading: float = 0.3  # of one layer to the next: above the optimal 0.17, as degrees are low
+    singular: float = 0.95  # exponents above this are left to the degrees
+    layer_gain: float = 0.01  # the error that a corner leaves with no layers round it
+    most_layers: int = 14  # a corner that needs more gets corner functions, if it can
+    severe: float = 0.3  # exponents below this always do: float64 holds too few layers
+    most_graded: int = 200  # singular sites; more are graded only where the estimate asks
+    enriched_anisotropy: float = 30.0  # above this a box is a sliver in the corner's own metric
+    most_holes: int = 400  # that get multipoles
+    multipole_reach: float = 1.0  # cells get them within this many of their own sizes of the centre
+    hole: float = 4.0  # the size of the first cells round a circle or sphere, in radii
+
+    # The estimate.
+    parity_degree: int = 5  # from here the coarse space is two lower, since symmetry may idle one
+    safety: float = 2.0  # on the error that the decay of the coefficients implies
+    least_factor: tuple[float, float] = (0.5, 0.15)  # of the gap, for a drop of one and two degrees
+    most_factor: float = 4.0  # the same where the coefficients hardly decay
+    least_flux: float = 1e-4  # of what u could drive; a smaller flux is measured against this
+    expected: float = 0.3  # of the spread of given values, that u is taken to vary by until known
+    peak: float = 30.0  # the error at a point, over its RMS, that is no proof of a wrong value
+    ringing: float = 0.01  # of the change since t = 0; a larger gap marks an unresolved layer
+    luck: float = 6.0  # standard deviations of the quadrature errors that are allowed for
+    jump_reach: float = 0.1  # of the domain; nearer to a jump, the infinite flux counts for less
+    sketch: int = 8  # random mixes of a transient's snapshots, which give a norm to about 25%
+
+    # Refinement.
+    smooth: float = 0.5  # a decay from degree to degree above this may well be only a power law
+    idle: float = 0.15  # and one below this, at a singular site, is not the singularity's
+    halving: float = 0.55  # what halving a cell does to the decay: 0.5 far from any trouble
+    unmarked: tuple[float, float] = (0.003, 0.1)  # limits on the squared error that a round leaves
+    most_raise: tuple[int, ...] = (6, 5, 3)  # degrees in one round
+    most_new_layers: tuple[int, ...] = (4, 4, 2)
+    axis_share: float = 0.15  # of the roughest axis's tail, above which an axis is cut too
+    lopsided: float = 0.75  # the correlation of successive coefficients that marks a layer
+    merging: float = 0.3  # of tol, that a cell may lose when a new window merges it with another
+    noise: float = 1e4  # times the rounding of u, below which a stalled error is rounding too
+    stall_rounds: int = 4  # without halving the error
+    flux_growth: int = 8  # in unknowns, that may be spent on the flux once u has converged
+
+    # Iterations, as shares of tol.
+    iteration: float = 0.02
+    most_newton: int = 60
+    least_newton: float = 0.1  # of a step; one that must be shorter points the wrong way
+    picard: float = 0.3  # the damping at which Picard's method contracts for Λ up to u⁵
+    retries: int = 2  # on finer meshes, before a nonlinear iteration is taken to diverge
+    settling: float = 0.01  # of a window, after which its times must be right
+    briefest: float = 1e-5  # of a window; the response to a shorter pulse is right only in the mean
+    shift_ratio: float = 30.0  # between Krylov shifts; each costs one factorisation
+    most_krylov: int = 40  # blocks for each shift
+    step: float = 2.5  # times that, for the local error of a time step, which later ones damp
+    coarse_steps: float = 4.0  # times that, on the coarse space: its error is about three times
+    explained: float = 0.3  # of the gap; if the cells account for less, the steps are at fault
+    order_limits: tuple[float, ...] = (1, 1, 1, 1e-2, 1e-5)  # the tol below which each order pays
+    step_growth: tuple[float, ...] = (4, 2.3, 1.6, 1.4, 1.25)  # by order; BDF is unstable beyond
+    stale_shift: float = 1.6  # factors serve steps within this ratio, and leave a quarter a sweep
+    chord: float = 0.2  # of a step's local error, below which a correction is its last
+    most_chord: int = 6  # iterations of a step before it is tried with new factors, or shorter
+    windows: tuple[int, int] = (4, 16)  # even spans of a nonlinear transient, and of moving data
+    window_ratio: float = 10.0  # of the times that end a nonlinear transient's early windows
+    first_instants: float = 1e-4  # of the earliest counted time, down to which errors are sampled
+
+    # Limits.
+    grace: float = 3.0  # seconds for a first solution, so that even a short limit has one to show
+    factor_bytes: int = 3 << 30
+    table_bytes: int = 3 << 30
+
+
+SETTINGS = Settings()

@@ -1,0 +1,1 @@
+"""`surrogate`: one model of u over ranges of parameters."""
