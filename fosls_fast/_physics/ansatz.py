@@ -16,8 +16,11 @@ from .differences import find_jump, strictly_in
 from .fronts import Front, fronts
 from .inputs import Fans, Inputs, is_box, quenched_sides
 from .series import Series
+from .survey import Survey
 from .units import Units
 from .walls import Wall, walls
+
+MOST_SWITCHES = 32  # each takes two inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +120,7 @@ class Form:
         return level + total
 
 
-def library_trial(problem: Problem, units: Units, fluxes: int, fans: Fans) -> Trial:
+def library_trial(problem: Problem, units: Units, fluxes: int, fans: Fans, survey: Survey) -> Trial:
     """The trial function that meets as many of a problem's conditions as can be built in.
 
     Without flux outputs a rod's Neumann ends are among them, through inputs that are flat there.
@@ -127,15 +130,25 @@ def library_trial(problem: Problem, units: Units, fluxes: int, fans: Fans) -> Tr
     inner = fronts(problem) if isinstance(problem, Heat) and rod and not problem.periodic else ()
     if isinstance(problem, Heat):
         _require_continuous(problem, inner, units)
+    end = problem.duration or 0.0
+    switches = tuple(t for t in survey.jumps.tolist() if 1e-9 * end < t < end) or None
+    if switches and len(switches) > MOST_SWITCHES:
+        raise ValueError(
+            f"the data switch {len(switches)} times, and one network is given at most "
+            f"{MOST_SWITCHES}; use solve"
+        )
     if not isinstance(problem, Heat) or not _is_plain_box(problem):
-        inputs = replace(Inputs.of(problem, units), fans=fans)
+        inputs = replace(Inputs.of(problem, units), fans=fans, switches=switches)
         return Trial(inputs, Form(units, fluxes, inputs=inputs), tuple(meets))
     quenched = [] if rod else quenched_sides(problem, units.conductivity, 1e-4 * units.spread)
-    initial = None if quenched else _initial(problem, inner, units)
-    ends = walls(problem, initial, inner, units.spread, slopes=not fluxes) if rod else ()
+    initial = None if quenched else _initial(problem, inner, units, survey)
+    times = (survey.times[1:] + survey.times[:-1]) / 2
+    ends = walls(problem, initial, inner, units.spread, not fluxes, times) if rod else ()
     built = [wall for wall in ends if wall.data is not None]
     flat = [wall.side for wall in built if not wall.dirichlet]
-    inputs = replace(Inputs.of(problem, units, flat, quenched), fluxes=fluxes > 0, fans=fans)
+    inputs = replace(
+        Inputs.of(problem, units, flat, quenched), fluxes=fluxes > 0, fans=fans, switches=switches
+    )
     meets += [wall.side for wall in built] + ["initial"] * (initial is not None)
     return Trial(inputs, Form(units, fluxes, initial, ends, inner, inputs), tuple(meets))
 
@@ -176,10 +189,12 @@ def _require_continuous(problem: Heat, inner: tuple[Front, ...], units: Units) -
         )
 
 
-def _initial(problem: Heat, inner: tuple[Front, ...], units: Units) -> Series | None:
+def _initial(
+    problem: Heat, inner: tuple[Front, ...], units: Units, survey: Survey
+) -> Series | None:
     """The initial state less its fronts as a series, if that is smooth and periodic as asked."""
     lo, hi = (bound.tolist() for bound in problem.domain.bounds)
-    series = Series.fit(lambda x: _remainder(problem, inner, x), lo, hi)
+    series = Series.fit(lambda x: _remainder(problem, inner, x), lo, hi, survey.boxes.mean(1))
     if series is None:
         return None
     for axis in problem.periodic:

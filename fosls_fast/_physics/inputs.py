@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from .residuals import misfit
 from .units import Units
 
 BIOT = 3  # the h·thickness/λ beyond which a cooled side acts like one of fixed value
+RAMP = 100.0  # the span of the logarithmic time from one switch to the next
 Fans = tuple[tuple[float, ...], ...]  # points of the plane at which Dirichlet data jump
 
 
@@ -54,6 +56,7 @@ class Inputs:
     units: Units
     fluxes: bool = False
     fans: Fans = ()
+    switches: tuple[float, ...] | None = None  # times at which data jump, and u_t with them
 
     @staticmethod
     def of(
@@ -77,6 +80,9 @@ class Inputs:
             t = points[:, -1]
             inputs = [part * self.shrinking(t) for part in inputs]
             inputs += [2 * self.units.log_time(t) - 1, 2 * t / self.units.duration - 1]
+            for a, b in pairwise([*(self.switches or ()), self.units.duration]):
+                ramp = ((t - a) / (b - a)).clamp(0, 1)  # a logarithmic and a linear time of its own
+                inputs += [2 * (RAMP * ramp).log1p() / math.log1p(RAMP) - 1, 2 * ramp - 1]
             inputs += [2 * torch.erfc(eta) - 1 for _, eta, _ in self.layers(points)]
         for offset, distance in self._from_fans(points):
             inputs += list((offset / distance[:, None]).T)

@@ -27,11 +27,18 @@ class Series:
 
     @staticmethod
     def fit(
-        function: Callable[[Tensor], Tensor], lo: Sequence[float], hi: Sequence[float]
+        function: Callable[[Tensor], Tensor],
+        lo: Sequence[float],
+        hi: Sequence[float],
+        also: Any = (),
     ) -> Series | None:
-        """Interpolate a function from its values; None if it is too rough for that."""
+        """Interpolate a function from its values; None if it is too rough for that.
+
+        It is checked at random points, and at those in `also`, where narrow features lie.
+        """
         d, a, b = len(lo), np.array(lo), np.array(hi)
-        fresh = torch.from_numpy(a + np.random.default_rng(0).random((2048, d)) * (b - a))
+        random = a + np.random.default_rng(0).random((2048, d)) * (b - a)
+        fresh = torch.from_numpy(np.r_[random, np.reshape(also, (-1, d))])
         truth = function(fresh)
         size = (truth - truth.mean(0)).abs().max() + 1e-3 * truth.abs().max()
         best, least = None, LOOSE * size

@@ -104,14 +104,14 @@ class Units:
         assert self.duration is not None
         return (t / self.onset).log1p() / math.log1p(self.duration / self.onset)
 
-    def importance(self, t: Tensor, eras: int = 6) -> Tensor:
-        """Weights of mean 1 that make any times count as if `clock` had drawn them."""
+    def importance(self, t: Tensor, mass: Tensor, eras: int = 6) -> Tensor:
+        """Weights of mean 1 that make times of this `mass` count as if `clock` had drawn them."""
         assert self.duration is not None
         logs = torch.linspace(0, math.log1p(self.duration / self.onset), eras + 1, dtype=t.dtype)
         edges = self.onset * logs.expm1()
         era = torch.bucketize(t.contiguous(), edges[1:-1])
         due = 2 / eras + edges.diff() / self.duration
-        weights = (due / torch.bincount(era, minlength=eras))[era]
+        weights = (due / torch.bincount(era, mass, eras))[era]
         return weights / weights.mean()
 
     def clock(self, even: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from .._kernels import Jet
 from .._problems.conditions import Dirichlet, Neumann, Periodic
 from .._problems.conductivity import eigenpairs, is_nonlinear
 from .._problems.data import At, evaluate
+from .._problems.geometry.records import Array
 from .._problems.problems import Heat
 from .classical import heat
 from .differences import partial
@@ -69,17 +70,23 @@ class Wall:
 
 
 def walls(
-    problem: Heat, initial: Series | None, inner: Sequence[Front], spread: float, slopes: bool
+    problem: Heat,
+    initial: Series | None,
+    inner: Sequence[Front],
+    spread: float,
+    slopes: bool,
+    times: Array,
 ) -> tuple[Wall, ...]:
     """The ends of a rod that starts from `initial` plus the fronts `inner`.
 
-    Neumann data are built in only if `slopes`.
+    Neumann data are built in only if `slopes`, and any data only if a series follows them, at
+    `times` too.
     """
     (a,), (b,) = (bound.tolist() for bound in problem.domain.bounds)
     if isinstance(problem.boundary["xmin"], Periodic):
         return ()
     return tuple(
-        _wall(problem, side, end, far, _start(problem, initial, inner, end), spread, slopes)
+        _wall(problem, side, end, far, _start(problem, initial, inner, end), spread, slopes, times)
         for side, end, far in (("xmin", a, b), ("xmax", b, a))
     )
 
@@ -109,6 +116,7 @@ def _wall(
     start: list[Tensor],
     spread: float,
     slopes: bool,
+    times: Array,
 ) -> Wall:
     condition, medium = problem.boundary[side], problem.media[0]
     x, outward = torch.tensor([[end]], dtype=torch.float64), math.copysign(1, end - far)
@@ -130,6 +138,7 @@ def _wall(
             lambda t: unit * evaluate(condition.g, name, At(x.expand(len(t), 1), t[:, 0])),
             [0.0],
             [problem.duration],
+            times,
         )
     if data and not dirichlet and is_nonlinear(medium.conductivity) and data.coefficients.any():
         data = None  # the slope that carries a given inflow depends on u

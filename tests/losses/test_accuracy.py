@@ -134,6 +134,18 @@ def test_anisotropic(make, k, trained):
     assert error(trained(ff.FoslsLoss(case.problem, 1024), hidden=(16, 16, 16)), case) < 1e-4
 
 
+def ellipses(k, parallel):
+    """Closed, tilted field lines, along which the flux is about `parallel` times that across."""
+    psi = (0.8 * x + 0.6 * y - 0.7) ** 2 + 2.5 * (0.8 * y - 0.6 * x - 0.1) ** 2
+    return cases._along_contours(psi, k, cos(4 * psi), 5 * parallel * psi**2 * sin(3 * x + y), 0)
+
+
+@pytest.mark.parametrize("parallel", [1, 60])
+def test_a_parallel_flux_does_not_inflate_the_flux_scale(parallel):
+    """At a scale of √k, conduction across closed lines, which alone sets u, has no weight."""
+    assert ff.FoslsLoss(ellipses(1e10, parallel).problem, 64).flux_scale < 10
+
+
 @BOTH
 def test_h1(kind, trained):
     case = cases.h1()

@@ -132,6 +132,7 @@ INPUTS = Record(
         "units": UNITS,
         "fluxes": FLAG,
         "fans": Many(Many(REAL, "d"), most=16),
+        "switches": Maybe(Many(POSITIVE, most=32)),
     },
 )
 WALL = Record(

@@ -17,6 +17,7 @@ from ..._problems.geometry.rules import groups, pick, sobol
 from ..._problems.points import Grid, Sampler, Side, is_count
 from ..._problems.problems import Problem
 from ..._problems.subdomains import Subdomains
+from .features import Features, is_rough
 
 
 class Group(NamedTuple):
@@ -53,6 +54,7 @@ class Collocation:
     problem: Problem
     subdomains: Subdomains
     sampler: Sampler
+    features: Features
     trial: Trial
     units: Units | None
     points: Any
@@ -60,12 +62,12 @@ class Collocation:
 
     def draw(self, seed: int) -> Points:
         problem, edge = self.problem, self.boundary_points
-        interior = self._interior(seed)
+        interior = self._focused(self._interior(seed), self.points)
         n, columns = sum(len(g.points) for g in interior.values()), interior[0].points.shape[1]
         usual = max(2 * len(problem.boundary), round(2 * columns * n ** (1 - 1 / columns)))
         if edge is None:
             edge = self.points if isinstance(self.points, Grid) and is_box(problem) else usual
-        sides = self._sides(edge, seed)
+        sides = self._focused(self._sides(edge, seed), edge)
         boundary = torch.cat([interior[0].points[:0], *(g.points for g in sides.values())])
         sides = {key: group for key, group in sides.items() if key[1] not in self.trial.meets}
         covered = {*self.trial.meets, *(name for _, name in sides)}
@@ -74,11 +76,30 @@ class Collocation:
                 f"boundary_points has no point on {missing}, whose conditions would be ignored"
             )
         inner = self._faces(int)
-        interfaces = self._on(inner, usual * len(inner) // 2, seed) if inner else {}
+        interfaces = (
+            self._focused(self._on(inner, usual * len(inner) // 2, seed), 1) if inner else {}
+        )
         wanted = problem.duration is not None and "initial" not in self.trial.meets
         initial = self._initial(edge, usual, seed) if wanted else {}
+        if is_rough(self.features.survey):
+            inside, start = (
+                torch.cat([boundary[:0], *(g.points for g in kind.values())])
+                for kind in (interior, initial)
+            )
+            named = {
+                name: torch.cat([g.points for key, g in sides.items() if key[1] == name])
+                for _, name in sides
+            }
+            self.features.require_resolved(inside, named, start)
         kinds = [self._weighed(kind) for kind in (interior, sides, interfaces, initial)]
         return Points(kinds[0], self._joined(kinds[1]), kinds[2], kinds[3], boundary)
+
+    def _focused(self, kind: dict[Any, Group], wanted: Any) -> dict[Any, Group]:
+        """The groups with some points moved into brief features, if the loss chose the points."""
+        if not is_count(wanted) or self.problem.duration is None:
+            return kind
+        focus = self.features.focus
+        return {key: g._replace(mass=focus(g.points, self.sampler)) for key, g in kind.items()}
 
     def _interior(self, seed: int) -> dict[int, Group]:
         points = self.sampler.interior(self.points, seed)
@@ -114,7 +135,7 @@ class Collocation:
         for key, group in kind.items():
             mass = group.mass
             if self.units is not None and self.problem.duration is not None:
-                mass = mass * self.units.importance(group.points[:, -1])
+                mass = mass * self.units.importance(group.points[:, -1], mass)
             share = len(mass) / total if self.units is None else 1 / len(kind)
             weighed[key] = group._replace(mass=mass * (share / mass.sum()))
         return weighed

@@ -21,6 +21,7 @@ from ..._physics.classical import conductivity_jump, gradient_flux
 from ..._physics.inputs import Fans, is_box
 from ..._physics.scales import Scales
 from ..._physics.solvability import require_balance
+from ..._physics.survey import Survey
 from ..._physics.units import Units, depth, located
 from ..._problems.conditions import Condition, Dirichlet, Radiation
 from ..._problems.conductivity import Conductivity, is_nonlinear
@@ -38,6 +39,7 @@ from ..terms import Function, Subject, Term, UserTerm
 from . import custom
 from .base import Loss
 from .collocation import Collocation, Group
+from .features import TOL, Features, is_rough
 from .lumped import lumped_units
 from .model import Model, Part
 
@@ -86,6 +88,7 @@ class ProblemLoss(Loss):
                 f"most {MAX_SUBDOMAINS}; use solve"
             )
         _require_repeating(self.problem, self._subdomains)
+        self._survey = Survey.of(self.problem, TOL)
 
     def model(self, net: nn.Module) -> nn.Module:
         """A module from the user's points [N, D] to u [N, 1], which shares the parameters of `net`.
@@ -156,11 +159,18 @@ class ProblemLoss(Loss):
         default at their geometric mean. Unless `local`, S is the same everywhere."""
         weakest, strongest = self._scales.weakest, self._scales.strongest
         scale = flux_scale or math.sqrt(weakest * strongest)
-        if not self.problem.materials:
-            return [Units.of(self.problem, self._scales, scale, local)]
-        exponent = math.log(scale / weakest) / (math.log(strongest / weakest) or 1.0)
-        units = lumped_units(self.problem, self._subdomains, self._scales, min(max(exponent, 0), 1))
-        return units if local else [replace(each, conductivity=scale) for each in units]
+        if self.problem.materials:
+            exponent = math.log(scale / weakest) / (math.log(strongest / weakest) or 1.0)
+            exponent = min(max(exponent, 0), 1)
+            units = lumped_units(self.problem, self._subdomains, self._scales, exponent)
+            units = units if local else [replace(each, conductivity=scale) for each in units]
+        else:
+            units = [Units.of(self.problem, self._scales, scale, local)]
+        # Those estimates rest on a few hundred points, which may all miss a heater.
+        found = solver.mean_and_spread(self.problem) if is_rough(self._survey) else None
+        if found and not 1 / 10 < found[1] / units[0].spread < 10:
+            units = [replace(each, offset=found[0], spread=found[1]) for each in units]
+        return units
 
     def _require_smooth(self, contrast: float, remedy: str = "") -> None:
         """Refuse a conductivity that jumps by more than this factor inside a material."""
@@ -193,7 +203,7 @@ class ProblemLoss(Loss):
                 f"the Dirichlet data jump at {len(fans)} points, and one network is given at most "
                 f"{MAX_FANS}; use solve"
             )
-        trial = library_trial(problem, _quickest(units), fluxes, fans)
+        trial = library_trial(problem, _quickest(units), fluxes, fans, self._survey)
         return [replace(trial, form=replace(trial.form, units=each)) for each in units]  # type: ignore[type-var]
 
     def _parted(self, units: list[Units], trials: list[Trial], fields: int) -> list[Part]:
@@ -221,8 +231,16 @@ class ProblemLoss(Loss):
         self._undrawn = copy.copy(self)  # for solutions to keep, without the rows' gigabytes
         self._undrawn.residuals, self._undrawn._weights = {}, {}
         units = self._units if self.scaled else None
+        features = Features(problem, self._survey, self._scales.offset, self._units.spread)
         self._collocation = Collocation(
-            problem, self._subdomains, self._sampler, self._trial, units, points, boundary_points
+            problem,
+            self._subdomains,
+            self._sampler,
+            features,
+            self._trial,
+            units,
+            points,
+            boundary_points,
         )
         self._draw(0)
 
