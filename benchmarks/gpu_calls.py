@@ -1,11 +1,10 @@
-"""Times `ff.jet`, `ff.train` and `ff.solve` on the CPU and on a GPU.
+"""Times `ff.jet` and `ff.train` on the CPU and on a GPU.
 
 python -m benchmarks.gpu_calls [DEVICE ...]
 """
 
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,7 +14,6 @@ from benchmarks.test_step import plasma
 from fosls_fast._training import train
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from cases import CASES
 
 train.EXACT_WORK = float("inf")  # time exact iterations, at any size
 
@@ -28,11 +26,6 @@ def laplacian(device, depth, width, points):
 def iteration(device, depth, width, points):
     net, loss = ff.MLP([2, *[width] * depth, 3]).to(device), ff.FoslsLoss(plasma(), points=points)
     return lambda: ff.train(net, loss, iterations=1)
-
-
-def solve(device, name):
-    case = CASES[name]()
-    return partial(ff.solve, case.problem, case.tol, device=device)
 
 
 def least_seconds(call, device):
@@ -54,7 +47,6 @@ def main():
         (laplacian, 4, 64, 262144),
         (iteration, 3, 16, 1024),
         (iteration, 3, 32, 16384),
-        *[(solve, name) for name in ("S2-1e+09", "H1", "S8", "S7")],
     ]:
         torch.manual_seed(0)
         times = [least_seconds(make(device, *arguments), device) for device in devices]

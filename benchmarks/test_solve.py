@@ -1,6 +1,7 @@
 """`ff.solve` on every reference problem, at its target."""
 
 import cases
+import parts
 import pytest
 from manufactured import check
 
@@ -13,3 +14,13 @@ def test_solve(benchmark, name):
     benchmark.group = f"solve: {name[0]}"
     solution = benchmark.pedantic(ff.solve, (case.problem, case.tol))
     check(case, solution)
+
+
+@pytest.mark.parametrize("name", parts.PARTS)
+def test_part(benchmark, name):
+    case = parts.PARTS[name]()
+    benchmark.group = f"solve: {name[0]}"
+    try:
+        check(case, benchmark.pedantic(ff.solve, (case.problem, case.tol)))
+    except ff.NotConverged as refusal:
+        pytest.xfail(str(refusal))

@@ -23,7 +23,7 @@ from scipy.optimize import brentq  # noqa: E402
 
 import fosls_fast as ff  # noqa: E402
 
-RESULTS, PLOT = ROOT / "out/time_to_error.json", ROOT / "docs/time-to-error.png"
+RESULTS, PLOT = ROOT / "out/time_to_error.json", ROOT / "out/time_to_error.png"
 GOALS = {f"S{i}-{k:.0e}": 1e-8 for i in (1, 2, 3, 4) for k in (1, 1e3)}
 GOALS |= dict.fromkeys(["S1-1e+09", "S2-1e+09", "S2-1e+12", "S3-1e+09", "S4-1e+09"], 1e-6)
 GOALS |= {"H1": 1e-6, "H7": 1e-3, "R1": 1e-6, "R2": 1e-6, "R4-1e-04": 1e-7, "R4-1e+04": 1e-7}

@@ -24,6 +24,10 @@ def burgers(x, j):
 LOSSES = {
     "linear": lambda: ff.FoslsLoss(ff.Diffusion(ROD, 2, 1, boundary=ff.Dirichlet(0)), 20),
     "radiating": lambda: ff.FoslsLoss(ff.Diffusion(ROD, 2, 5e4, boundary=ff.Radiation(1, 300)), 20),
+    "nonlinear": lambda: ff.FoslsLoss(
+        ff.Diffusion(ROD, 2, ff.Nonlinear(lambda _, u: 9 * u.sin() + 9), boundary=ff.Dirichlet(0)),
+        20,
+    ),
     "own": lambda: ff.ResidualLoss({"r": ff.Residual(burgers, INSIDE)}),
 }
 

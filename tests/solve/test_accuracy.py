@@ -8,6 +8,7 @@ from cases import CASES, SQUARE, r7
 from generator import SMOOTH, random_case
 from hard import HARD
 from manufactured import check, error, flux_error
+from parts import PARTS
 from polygons import distance, random_part
 from scipy.optimize import brentq
 
@@ -15,7 +16,7 @@ import fosls_fast as ff
 
 PATIENCE = 120  # seconds, so that a loaded machine fails nothing
 DEAR = {"S3-1e+00", "S3-1e+03", "S3-1e+06", "S3-1e+09", "S8", "H8", "quenched_cylinder"}
-DEAR |= {"narrow_source", "wall_switched_on_and_off"}
+DEAR |= {"narrow_source", "wall_switched_on_and_off", "chequers_of_contrast_1e+04"}
 
 
 def runs(cases):
@@ -44,6 +45,12 @@ def test_hard_problem(name):
     check(case, solution)
     if case.flux is not None:
         assert flux_error(solution, case) <= math.sqrt(case.tol)
+
+
+@pytest.mark.parametrize("name", ["P1", "P8-open", "P8-sealed", "P11", "T1", "T5"])
+def test_real_part(name):
+    case = PARTS[name]()
+    check(case, ff.solve(case.problem, case.tol, max_seconds=PATIENCE))
 
 
 @pytest.mark.parametrize("name", ["S2-1e+12", "S3-1e+12", "S4-1e+12"])

@@ -119,8 +119,11 @@ def test_a_function_that_mixes_its_points_is_refused():
         ff.solve(ff.Diffusion(SQUARE, 1, lambda x: x[:, 0] / x[:, 0].sum(), boundary=D(0)))
 
 
-@pytest.mark.parametrize("d", [1, 2, 3])
-@pytest.mark.parametrize("timed", [False, True])
+@pytest.mark.parametrize(
+    ("timed", "d"),
+    [(False, 1), (False, 2), (False, 3), (True, 1)]
+    + [pytest.param(True, d, marks=pytest.mark.slow) for d in (2, 3)],
+)
 def test_any_box_of_the_stated_size_is_sampled(d, timed):
     """The survey starts from its samples, so this is the promise itself, for 3,000 boxes."""
     seen, rng = [], np.random.default_rng(d)
