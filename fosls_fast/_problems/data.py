@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 
 class At(NamedTuple):
@@ -243,16 +244,14 @@ def _tangent(value: Nonlinear, name: str, at: At) -> Tensor:
 
     u = at.u.detach()
     result = function(u)
-    if not at.u.requires_grad or result.shape[:1] != u.shape:
+    followed = at.u.requires_grad or forward_ad.unpack_dual(at.u).tangent is not None
+    if not followed or result.shape[:1] != u.shape:
         return result
-    step = 2e-5 * (u.abs() + 1e-3 * u.abs().max()).clamp(min=1e-30)
     shape = (-1,) + (1,) * (result.ndim - 1)
-    above, below, step, change = (
-        function(u + step),
-        function(u - step),
-        step.reshape(shape),
-        (at.u - u).reshape(shape),
-    )
-    slope = ((above - below) / (2 * step)).nan_to_num(0.0, 0.0, 0.0)
-    bend = ((above - 2 * result + below) / step**2).nan_to_num(0.0, 0.0, 0.0)
+    step = 2e-5 * (u.abs() + 1e-3 * u.abs().max()).clamp(min=1e-30)
+    wide = 50 * step  # a second difference loses twice the digits to rounding
+    slope = (function(u + step) - function(u - step)) / (2 * step).reshape(shape)
+    bend = (function(u + wide) - 2 * result + function(u - wide)) / (wide**2).reshape(shape)
+    slope, bend = (part.nan_to_num(0.0, 0.0, 0.0) for part in (slope, bend))
+    change = (at.u - u).reshape(shape)
     return result + (slope + bend * change / 2) * change
