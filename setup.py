@@ -148,6 +148,8 @@ def compile_commands(compiler: list[str]) -> dict[str, list[str]]:
     for name, flags in INSTRUCTION_SETS.items():
         kernels = [f"-DFOSLS_BACKEND={name}_backend", str(SOURCES / "cpu" / "backend.cpp")]
         commands[f"{name}.o"] = [*common, *KERNEL_FLAGS, *flags, *kernels]
+    solver = str(SOURCES / "solver" / "bindings.cpp")
+    commands["blocks.o"] = [*common, *KERNEL_FLAGS, "-O3", *includes, solver]
     if CUDA:
         host = "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra"
         nvcc, cards, cuda = [*CUDA[0], "-O2", host, f"-I{SOURCES}"], CUDA[1], {}
@@ -163,7 +165,7 @@ def compile_commands(compiler: list[str]) -> dict[str, list[str]]:
 
 def link_command(compiler: list[str], objects: list[str]) -> list[str]:
     system = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-ldl"]
-    runtime = CUDA[2] if CUDA else []
+    runtime = CUDA[2] if CUDA and "cuda.o" in objects else []
     return [*compiler, "-shared", *objects, *runtime, *system, *from_environment("LDFLAGS")]
 
 
@@ -176,9 +178,11 @@ def ninja_file(compiler: list[str]) -> str:
         "rule compile\n  command = $run -MD -MF $out.d -c -o $out\n  depfile = $out.d",
         "rule link\n  command = $run -o $out",
         *[f"build {name}: compile\n  run = {quoted(run)}" for name, run in commands.items()],
-        f"build native.so: link {' '.join(commands)}",
-        f"  run = {quoted(link_command(compiler, list(commands)))}",
     ]
+    kernels = [name for name in commands if name != "blocks.o"]
+    for module, objects in ("_native", kernels), ("_blocks", ["blocks.o"]):
+        run = quoted(link_command(compiler, objects))
+        lines.append(f"build {module}.so: link {' '.join(objects)}\n  run = {run}")
     return "\n".join(lines) + "\n"
 
 
@@ -192,7 +196,7 @@ class NinjaBuild(build_ext):
         subprocess.run([program, *jobs], cwd=folder, check=True)
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(folder / "native.so", target)
+        shutil.copy(folder / f"{extension.name.rpartition('.')[2]}.so", target)
 
 
 class BuildPython(build_py):
@@ -207,11 +211,14 @@ class BuildPython(build_py):
             note.write_text(OBSTACLE)
 
 
+MODULES = "_native", "_blocks"  # the kernels, and the solver's tables and factors
 COMPILER = from_environment("CXX") or ["c++"]
 OBSTACLE = obstacle(COMPILER)
 CUDA = None if OBSTACLE else find_cuda(COMPILER)
 
 setup(
-    ext_modules=[] if OBSTACLE else [Extension("fosls_fast._native", sources=[])],
+    ext_modules=[]
+    if OBSTACLE
+    else [Extension(f"fosls_fast.{name}", sources=[]) for name in MODULES],
     cmdclass={"build_ext": NinjaBuild, "build_py": BuildPython},
 )

@@ -1,7 +1,7 @@
 """Sparse block factorisations, and the threads that they run on."""
 
 from .cholesky import Cholesky, triangle
-from .pattern import Pattern
+from .pattern import Pattern, extension
 from .threads import one_thread
 
-__all__ = ["Cholesky", "Pattern", "one_thread", "triangle"]
+__all__ = ["Cholesky", "Pattern", "extension", "one_thread", "triangle"]

@@ -1,95 +1,64 @@
-"""Multifrontal Cholesky factorisation, on the dense panels that a `Pattern` lays out.
-
-Arrays are in row order and hold lower triangles, which LAPACK sees as upper ones in column order.
-"""
+"""The Cholesky factorisation of a matrix of dense blocks, or of the leading part of each block."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import functools
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .pattern import Indices, Pattern
+from .pattern import Array, Indices, Pattern, extension
 from .threads import threads_for
-
-Array = NDArray[np.float64]
-SMALL = 96  # rows of an update, up to which one indexed addition beats one for each run of columns
 
 
 class Cholesky:
-    """The factor of a symmetric positive definite `matrix`, which it overwrites.
+    """Factors matrices of a pattern, less all but the first `sizes` unknowns of each block."""
 
-    `watch` is called between supernodes, and may raise. A matrix that is not definite raises
-    `numpy.linalg.LinAlgError`.
-    """
+    def __init__(self, pattern: Pattern, sizes: Indices) -> None:
+        self.pattern, self.sizes = pattern, sizes
+        self._panels = extension() and extension().Panels(pattern.supernodes, sizes)
+        self.bytes = 8 * (self._panels or pattern).length  # of a factor; at least, for SuperLU
 
-    def __init__(self, pattern: Pattern, matrix: Array, watch: Callable[[], None]) -> None:
-        from scipy.linalg.blas import dsyrk, dtrsm
-        from scipy.linalg.lapack import dpotrf
+    def __call__(self, matrix: Array, watch: Callable[[], None]) -> Callable[[Array], Array]:
+        """A function from loads [k, N] to solutions, which are zero in the unknowns left out.
 
-        self.permutation = pattern.permutation
-        self.panels: list[tuple[slice, Indices, Array, Array]] = []
-        updates: dict[int, list[tuple[Indices, Array]]] = defaultdict(list)
-        columns = (
-            pattern.starts,
-            pattern.row_starts,
-            pattern.heights,
-            pattern.pivots,
-            pattern.parents,
-        )
-        fronts = zip(*(column.tolist() for column in columns), strict=False)
-        with threads_for(pattern.flops):
-            for node, (start, row, height, pivots, parent) in enumerate(fronts):
-                watch()
-                panel = matrix[start : start + height * pivots].reshape(height, pivots)
-                update = np.zeros((height - pivots, height - pivots))
-                for places, child in updates.pop(node, ()):
-                    _extend_add(panel, update, places, child)
-                diagonal, below = panel[:pivots].T, panel[pivots:]
-                if dpotrf(diagonal, overwrite_a=True, clean=False)[1]:
-                    raise np.linalg.LinAlgError("the matrix is not positive definite")
-                rest = slice(row + pivots, row + height)
-                if height > pivots:
-                    dtrsm(1.0, diagonal, below.T, trans_a=True, overwrite_b=True)
-                    dsyrk(-1.0, below.T, 1.0, update.T, trans=True, overwrite_c=True)
-                    updates[parent].append((pattern.relative[rest], update))
-                own = slice(pattern.rows[row], pattern.rows[row] + pivots)
-                self.panels.append((own, pattern.rows[rest], diagonal, below))
+        `watch` is called often, and may raise. A matrix that is not positive definite raises
+        `numpy.linalg.LinAlgError`.
+        """
+        if self._panels is None:
+            return self._by_superlu(matrix)
+        with threads_for(self._panels.flops):
+            factor = self._panels.factorise(matrix, watch)
+        if factor is None:
+            raise np.linalg.LinAlgError("the matrix is not positive definite")
+        return functools.partial(self._panels.solve, factor)
 
-    def solve(self, loads: Array) -> Array:
-        """The solutions [k, N] for loads [k, N]."""
-        from scipy.linalg.blas import dtrsm
+    def _by_superlu(self, matrix: Array) -> Callable[[Array], Array]:
+        from scipy.sparse import csc_array, tril
+        from scipy.sparse.linalg import splu
 
-        x = np.ascontiguousarray(loads.T[self.permutation])
-        for own, rest, diagonal, below in self.panels:
-            part = x[own]
-            dtrsm(1.0, diagonal, part.T, 1, 0, 0, 0, 1)  # from the right, in place
-            x[rest] -= below @ part
-        for own, rest, diagonal, below in reversed(self.panels):
-            part = x[own]
-            part -= below.T @ x[rest]
-            dtrsm(1.0, diagonal, part.T, 1, 0, 1, 0, 1)  # the same, transposed
-        solutions = np.empty(loads.shape)
-        solutions[:, self.permutation] = x.T
-        return solutions
+        pattern = self.pattern
+        kept = np.arange(pattern.sizes.sum()) < (pattern.starts + self.sizes).repeat(pattern.sizes)
+        lower = tril(csc_array((matrix, pattern.entries)), format="csc")[kept][:, kept]
+        whole = (lower + tril(lower, -1).T).tocsc()
+        try:
+            lu = splu(whole, "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
+        except RuntimeError as error:
+            raise np.linalg.LinAlgError(str(error)) from None
+        if not (lu.U.diagonal() > 0).all():
+            raise np.linalg.LinAlgError("the matrix is not positive definite")
+
+        def solve(loads: Array) -> Array:
+            solutions = np.zeros(loads.shape)
+            solutions[:, kept] = lu.solve(loads[:, kept].T).T
+            return solutions
+
+        return solve
 
 
 def triangle(matrix: Array) -> Array:
     """R with RᵀR = matrixᵀ·matrix, by a QR factorisation, which does not square the condition."""
-    return np.asarray(np.linalg.qr(matrix, "r"))
+    from scipy.linalg.lapack import dgeqrt
 
-
-def _extend_add(panel: Array, update: Array, places: Indices, child: Array) -> None:
-    """Add a child's update at these places of a front, whose first columns are the panel's."""
-    pivots = panel.shape[1]
-    split, later = int(np.searchsorted(places, pivots)), places - pivots
-    if len(places) <= SMALL:
-        panel[places[:, None], places[:split]] += child[:, :split]
-        update[later[split:, None], later[split:]] += child[split:, split:]
-        return
-    ends = sorted({0, split, len(places), *(1 + np.flatnonzero(np.diff(places) > 1)).tolist()})
-    for i, j in zip(ends, ends[1:], strict=False):
-        target, at = (panel, places) if i < split else (update, later)
-        target[at[i:], at[i] : at[i] + j - i] += child[i:, i:j]
+    size = min(matrix.shape)
+    return np.triu(dgeqrt(min(size, 32), matrix)[0][:size])

@@ -1,83 +1,83 @@
-"""The symbolic part of a supernodal Cholesky factorisation, for a matrix of dense blocks.
-
-Blocks are eliminated in minimum-degree order. Those that share nearly the same column structure
-are merged into supernodes, each of which owns a dense panel of the factor (Liu, SIAM Review 34,
-1992).
-"""
+"""The layout of a symmetric matrix of dense blocks, and the order in which they are eliminated."""
 
 from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
+DENSE = 300  # unknowns, up to which a better order saves less than it costs
 
-# What one more supernode costs, in flops: Python's calls, and each entry that it passes on.
-CALLS, ENTRY = 3e5, 60.0
+
+@functools.cache
+def extension() -> Any:
+    """The compiled part of the solver, csrc/solver. Without it, SciPy's sparse matrices serve."""
+    try:
+        return importlib.import_module("fosls_fast._blocks")
+    except ImportError:
+        return None
 
 
 class Pattern:
-    """The layout of the factor for blocks of these `sizes`, of which a[i] and b[i] are coupled.
+    """For blocks of these `sizes`, of which a[k] and b[k] are coupled.
 
-    A matrix is one flat array of `length` numbers: each supernode's panel [rows, pivots] in turn,
-    and a last number that takes whatever belongs nowhere.
+    A matrix is `length` numbers, in row order within each block. Those on the diagonal come first,
+    and take up `diagonal` numbers. Of the others, the blocks (i, j) with i > j are kept.
     """
 
     def __init__(self, sizes: Indices, a: Indices, b: Indices) -> None:
-        members, below, parents = _supernodes(sizes, a, b)
-        count, order = len(sizes), np.concatenate(members)
-        self.position = np.empty(count, np.intp)
-        self.position[order] = np.arange(count)
-        self.owner = np.repeat(np.arange(len(members)), list(map(len, members)))[self.position]
-        ordered, self.parents = sizes[order], parents
-        firsts = np.cumsum(ordered) - ordered
-        self.permutation = _ranges((np.cumsum(sizes) - sizes)[order], ordered)
+        self.sizes, self.starts = sizes, np.cumsum(sizes) - sizes
+        self._keys = np.unique(self._key(a, b)[a != b])
+        self.a, self.b = np.divmod(self._keys, len(sizes))
+        lengths = np.concatenate([[0], sizes**2, sizes[self.a] * sizes[self.b]])
+        self.offsets = np.cumsum(lengths)
+        self.diagonal, self.length = int(self.offsets[len(sizes)]), int(self.offsets[-1])
 
-        # The blocks of each front, as keys that sort by supernode and then by position.
-        front = np.repeat(np.arange(len(members)), list(map(len, below)))
-        rest = self.position[np.concatenate(below)]
-        self._keys = np.sort(np.r_[self.owner * count + self.position, front * count + rest])
-        front, place = np.divmod(self._keys, count)
-        self.pivots = np.bincount(self.owner, sizes).astype(np.intp)
-        self.heights = np.bincount(front, ordered[place]).astype(np.intp)
-        self.row_starts = np.r_[0, np.cumsum(self.heights)]
-        self._rows = np.cumsum(ordered[place]) - ordered[place] - self.row_starts[front]
-        self.starts = np.r_[0, np.cumsum(self.heights * self.pivots)]
-        self.length = int(self.starts[-1]) + 1
-        self.flops = float(_flops(self.pivots * 1.0, self.heights - self.pivots * 1.0).sum())
-        self.rows = _ranges(firsts[place], ordered[place])  # of the permuted matrix
-        # Where each row that a supernode passes on stands in its parent's front.
-        above = np.searchsorted(self._keys, parents[front] * count + place)
-        self.relative = _ranges(self._rows[above.clip(max=len(above) - 1)], ordered[place])
+    def place(self, a: Indices, b: Indices) -> Indices:
+        """Where the blocks that couple a and b begin."""
+        pairs = len(self.sizes) + np.searchsorted(self._keys, self._key(a, b))
+        return self.offsets[np.where(a == b, a, pairs)]
 
-    def index(self, a: Indices, b: Indices, rows: Indices, columns: Indices) -> Indices:
-        """Where the entries [K, n, m] of the blocks (a, b) stand in a matrix.
+    def block(self, matrix: Array, i: int) -> Array:
+        """A view of the block (i, i)."""
+        return matrix[self.offsets[i] : self.offsets[i + 1]].reshape(self.sizes[i], -1)
 
-        `rows` [K, n] and `columns` [K, m] count within each block, and are negative for padding.
-        """
-        swapped = self.position[a] < self.position[b]
-        later, earlier = np.where(swapped, b, a), np.where(swapped, a, b)
-        front = self.owner[earlier]
-        row, column = (
-            self._rows[np.searchsorted(self._keys, front * len(self.owner) + self.position[block])]
-            for block in (later, earlier)
-        )
-        width = self.pivots[front]
-        start = self.starts[front] + row * width + column
-        down, across = np.where(swapped, 1, width), np.where(swapped, width, 1)
-        i = np.where(rows < 0, self.length, start[:, None] + rows * down[:, None])
-        j = np.where(columns < 0, self.length, columns * across[:, None])
-        index = i[:, :, None] + j[:, None]
-        return np.minimum(index, self.length - 1, out=index)
+    @functools.cached_property
+    def entries(self) -> tuple[Indices, Indices]:
+        """The row and the column of each number of a matrix."""
+        own = np.arange(len(self.sizes))
+        a, b = (np.r_[own, ends].repeat(np.diff(self.offsets)) for ends in (self.a, self.b))
+        rows, columns = np.divmod(np.arange(self.length) - self.place(a, b), self.sizes[b])
+        return self.starts[a] + rows, self.starts[b] + columns
 
+    @functools.cached_property
+    def supernodes(self) -> Any:
+        """The structure of the factor, in minimum degree order."""
+        count = len(self.sizes)
+        small = self.sizes.sum() <= DENSE or count < 4
+        rank = np.arange(count) if small else _minimum_degree(count, self.a, self.b)
+        return extension().Supernodes(self.sizes, self.a, self.b, self.offsets, rank)
 
-def _flops(pivots: float | NDArray, rest: float | NDArray) -> NDArray:
-    return pivots * (pivots * (pivots / 3 + rest) + rest * rest)  # type: ignore[return-value]
+    @functools.cached_property
+    def components(self) -> Indices:
+        """A number for each block, which it shares with all that a chain of couplings reaches."""
+        from scipy.sparse import csr_array
+        from scipy.sparse.csgraph import connected_components
 
+        count = len(self.sizes)
+        starts = np.searchsorted(self.a, np.arange(count + 1))
+        if (starts[2:] > starts[1:-1]).all():  # each block is coupled to an earlier one
+            return np.zeros(count, np.intp)
+        graph = csr_array((np.ones(len(self.b)), self.b, starts), (count, count))
+        return connected_components(graph, False)[1]
 
-def _ranges(starts: Indices, counts: Indices) -> Indices:
-    """start, start + 1, … for each count in turn."""
-    return np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+    def _key(self, a: Indices, b: Indices) -> Indices:
+        return np.maximum(a, b) * len(self.sizes) + np.minimum(a, b)
 
 
 def _minimum_degree(count: int, a: Indices, b: Indices) -> Indices:
@@ -86,52 +86,8 @@ def _minimum_degree(count: int, a: Indices, b: Indices) -> Indices:
     from scipy.sparse.linalg import spilu
 
     own = np.arange(count)
-    weights = np.r_[np.full(2 * len(a), 1e-9), np.ones(count)]
-    places = (np.r_[a, b, own].astype(np.intc), np.r_[b, a, own].astype(np.intc))
-    graph = csc_array((weights, places), (count, count))
+    rows, columns = np.divmod(np.sort(np.concatenate([b * count + a, own * (count + 1)])), count)
+    starts = np.searchsorted(rows, np.arange(count + 1)).astype(np.intc)
+    graph = csc_array((np.where(rows == columns, 1, 1e-9), columns.astype(np.intc), starts))
     options = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
     return spilu(graph, drop_tol=0.5, fill_factor=1, diag_pivot_thresh=0, **options).perm_c
-
-
-def _supernodes(
-    sizes: Indices, a: Indices, b: Indices
-) -> tuple[list[Indices], list[Indices], Indices]:
-    """In postorder: each supernode's blocks, the later blocks that it couples, and its parent."""
-    count = len(sizes)
-    if _flops(float(sizes.sum()), 0.0) < 3 * CALLS:
-        return [np.arange(count)], [np.empty(0, np.intp)], np.array([-1])
-    rank = _minimum_degree(count, a, b)
-    block = np.argsort(rank)
-    weight: list[int] = sizes[block].tolist()
-    structure: list[set[int]] = [set() for _ in range(count)]
-    for i, j in zip(*np.sort([rank[a], rank[b]], 0).tolist(), strict=True):
-        structure[i].add(j)
-    children: list[list[int]] = [[] for _ in range(count + 1)]  # the last holds the roots
-    members, pivots, rest = [[j] for j in range(count)], weight[:], [0] * count
-    for j, later in enumerate(structure):
-        later.update(*(structure[child] for child in children[j]))
-        later.discard(j)
-        rest[j], kept = sum(map(weight.__getitem__, later)), []
-        for child in sorted(children[j], key=rest.__getitem__, reverse=True):
-            apart = _flops(pivots[child], rest[child]) + _flops(pivots[j], rest[j])
-            together = _flops(pivots[child] + pivots[j], rest[j])
-            if together - apart < CALLS + ENTRY * rest[child] ** 2:
-                members[j], pivots[j] = members[child] + members[j], pivots[j] + pivots[child]
-                kept += children[child]
-                structure[child] = set()
-            else:
-                kept.append(child)
-        children[j] = kept
-        children[min(later, default=count)].append(j)
-    tops, parents, pending = list[int](), [], [(root, -1) for root in children[count]]
-    while pending:  # parents first, so that the reverse is a postorder
-        top, parent = pending.pop()
-        pending += [(child, len(tops)) for child in children[top]]
-        tops.append(top)
-        parents.append(parent)
-    above = np.array(parents[::-1])
-    return (
-        [block[members[top]] for top in reversed(tops)],
-        [block[list(structure[top])] for top in reversed(tops)],
-        np.where(above < 0, -1, len(tops) - 1 - above),
-    )

@@ -116,10 +116,8 @@ class Gridded(Measured):
         self.values = data
         self._spline, self.knots = _spline(grid, data, method)
 
-    def steps(self) -> Array | None:
-        """If the values are constant in patches, the flat boxes [F, 2, d] where they jump."""
-        if self.method not in ("nearest", "cells"):
-            return None
+    def steps(self) -> Array:
+        """For values that are constant in patches, the flat boxes [F, 2, d] where they jump."""
         assert self.knots is not None
         d, faces = len(self.knots), []
         edges = [

@@ -13,6 +13,7 @@ from .._problems.geometry import Layout
 from .._problems.geometry.records import Array, Indices
 from .._spaces.amplitudes import Amplitudes
 from .._spaces.space import Space
+from .._spaces.table import tables_at
 from .field import Field, Piece
 
 MOST_NUMBERS = 1 << 22  # of amplitudes at once
@@ -38,27 +39,19 @@ class Shapes:
 
     def at(self, x: Array, flux: bool, amplitudes: Array | None = None) -> Array:
         """u and, if asked, σ: [N, 1 or 1 + d], for amplitudes [N, k] or of the one shape."""
-        d = x.shape[1]
+        k, d = len(self.u), x.shape[1]
         values = np.empty((len(x), 1 + d * flux))
-        for cells, points, unknowns, table in self.space.groups(x, flux, len(self.u)):
-            weights = None if amplitudes is None else amplitudes[points].swapaxes(1, 2)
-            jets = _combine(self.u.T[unknowns], weights, table)
+        for some, table in tables_at(self.space, x, k * (1 + d * flux)):
+            weights = np.ones((1, len(some))) if amplitudes is None else amplitudes[some].T
+            jets = table.jets(self.u) if flux else table.values(self.u)[:, None]
+            jets = np.einsum("kp,kcp->cp", weights, jets)
             if flux:
-                jets[:, 1:] = self.tensors[cells] @ jets[:, 1:]
+                jets[1:] = np.einsum("pab,bp->ap", self.tensors[table.cells], jets[1:])
             if flux and self.corrections is not None:
-                for axis in range(d):
-                    own = self.corrections[:, axis].T[unknowns]
-                    jets[:, 1 + axis] += _combine(own, weights, table[:, :, :1])[:, 0]
-            values[points] = jets.swapaxes(1, 2)
+                more = table.values(self.corrections.reshape(k * d, -1)).reshape(k, d, -1)
+                jets[1:] += np.einsum("kp,kcp->cp", weights, more)
+            values[some] = jets.T
         return values
-
-
-def _combine(coefficients: Array, amplitudes: Array | None, table: Array) -> Array:
-    """[K, r, Q] from coefficients [K, n, k], amplitudes [K, k, Q] and a table [K, n, r, Q]."""
-    if amplitudes is not None:
-        return np.einsum("knq,knrq->krq", coefficients @ amplitudes, table)
-    count, n, r, _ = table.shape
-    return (coefficients.swapaxes(1, 2) @ table.reshape(count, n, -1)).reshape(count, r, -1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,7 @@ from .._problems.geometry import Layout
 from .._problems.geometry.records import Array
 from .._spaces.slabs import Slabs
 from .._spaces.space import Space
+from .._spaces.table import evaluate
 from . import codec, files
 from .records.polynomials import SPACE, reals
 from .records.version1 import MOSAIC, PATCH, SLABS, check_weights
@@ -107,15 +108,18 @@ class Expansion:
         for index in torch.arange(len(x)).split(CHUNK // (m * z.shape[1] + order * k) + 1):
             times = None if t is None else t[index]
             a = self._each(z[index], times) if table is None else self._in_time(table, times)
-            u[index] = (
-                torch.from_numpy(self.space.evaluate(self.shapes, x[index].numpy())) * a
-            ).sum(1)
+            u[index] = (self._values(self.shapes, x[index]) * a).sum(1)
         return u + self.offset
 
     def snapshots(self, x: Tensor, times: Tensor | None, z: Tensor) -> Tensor:
         """u - offset [N, m] at m times, for z [1, n]. Summing the shapes first saves k-fold."""
         functions = self._in_time(self._table(z), times).numpy() @ self.shapes
-        return torch.from_numpy(self.space.evaluate(functions, x.numpy()))
+        return self._values(functions, x)
+
+    def _values(self, functions: Array, x: Tensor) -> Tensor:
+        if isinstance(self.space, Mosaic):
+            return torch.from_numpy(self.space.evaluate(functions, x.numpy()))
+        return torch.from_numpy(evaluate(self.space, functions, x.numpy()))
 
     def _table(self, z: Tensor) -> Tensor:
         """The amplitudes [K, order, k]."""

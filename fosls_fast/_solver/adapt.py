@@ -215,7 +215,7 @@ class Solver:
         # The coarse solution takes longer steps too, so that the gap shows the error in time.
         stepped = isinstance(integrator, Stepping)
         accuracy = plan.accuracy * (SETTINGS.coarse_steps if stepped else 1)
-        coarse = integrator(scheme.form(plan, coarse=True), accuracy, size, fine.window)
+        coarse = integrator(scheme.coarse(fine.form), accuracy, size, fine.window)
 
         sample = Sample.of(plan.survey, self.problem.duration, self.scales)
         moments = [report.moments for report in self.reports]

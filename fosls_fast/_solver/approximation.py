@@ -12,7 +12,7 @@ from .._linalg import triangle
 from .._problems.geometry.records import Array
 from .._results.polynomials import Shapes, Window
 from .._spaces.amplitudes import Amplitudes
-from .assembly import Factors
+from .factors import Factors
 from .form import Conduction, Form
 
 

@@ -81,7 +81,7 @@ def estimate(
     shares = shares / shares.sum() if shares.any() else np.full(len(shares), 1 / len(shares))
 
     found = regularity(basis, mix @ a @ fine.functions)
-    drops = basis.space.degrees - lower.space.degrees
+    drops = form.degrees - coarse.form.degrees
     left = found.decay.clip(max=0.99) ** drops
     least = np.array(SETTINGS.least_factor)[drops - 1]
     factors = (SETTINGS.safety * left / (1 - left)).clip(least, SETTINGS.most_factor)

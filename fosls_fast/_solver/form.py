@@ -1,32 +1,22 @@
-"""A problem on a basis: its coefficients and data at the points, and its residual.
-
-u is counted from the offset, and conductivities in units of the largest, so that no square of
-either leaves the range of float64.
-"""
+"""A problem on a basis: its coefficients and data at the points, and its residual."""
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from .._linalg import Pattern
-from .._physics.residuals import capacity, misfit
-from .._physics.scales import Scales
-from .._problems.conditions import Dirichlet, Radiation
-from .._problems.conductivity import eigenpairs, is_nonlinear, is_uniform
-from .._problems.data import At, Nonlinear, evaluate, varies
+from .._linalg import Cholesky
 from .._problems.geometry.records import Array, Indices
-from .._problems.geometry.rules import groups
-from .._problems.problems import Problem
 from .._spaces.basis import Basis
+from .assembly import add_faces, cell_matrix
+from .coefficients import CONSTANT, NONLINEAR, Coefficients, Sampled
+from .limits import require_room
+from .settings import SETTINGS
 from .stiffness import Jets, Stiffness, Stress, Tensors, parallel_part, stiffness, trace_constants
-
-Places = list[tuple[Any, Indices]]  # each distinct datum, with the points at which it holds
 
 
 class Data(NamedTuple):
@@ -48,6 +38,7 @@ class Conduction:
 
     capped: Stiffness
     traces: list[Array]
+    matrix: Array | None  # of `capped`; None if the traces were lent
     parallel: Stiffness | None
     theta: tuple[Array, ...]
 
@@ -77,44 +68,51 @@ class Conduction:
 
 
 class Form:
-    """`problem` on `basis`, with anisotropies above `cap` left to iteration."""
+    """A problem on `basis`, with anisotropies above `cap` left to iteration.
 
-    def __init__(self, problem: Problem, scales: Scales, basis: Basis, cap: float) -> None:
-        self.problem, self.basis, self.cap = problem, basis, cap
-        self.offset, self.unit = scales.offset, scales.strongest
-        mesh, media, faces = basis.space.mesh, problem.media, len(basis.far.w)
-        self.walls = slice(faces, None)
-        self._wall_x, self._regions = basis.near.x[faces:], mesh.regions[basis.inside.cells]
-        conditions = [problem.boundary[side] for side in problem.domain.sides]
-        self._conditions = _places(conditions, basis.sides[faces:])
-        self._sources = _places([medium.source for medium in media], self._regions)
-        self.fixed = np.array([isinstance(c, Dirichlet) for c in conditions])[basis.sides[faces:]]
-        self.uniform = np.array([is_uniform(medium.conductivity) for medium in media])[mesh.regions]
-        self.nonlinear_law = any(is_nonlinear(medium.conductivity) for medium in media)
+    Its solutions use the functions up to `degrees`, which are the `active` unknowns.
+    """
+
+    def __init__(self, coefficients: Coefficients, basis: Basis, cap: float) -> None:
+        self.coefficients, self.basis, self.cap = coefficients, basis, cap
+        self.problem, self.offset = coefficients.problem, coefficients.offset
+        self.unit, self.walls = coefficients.unit, slice(len(basis.far.w), None)
+        self.degrees, self.active = basis.space.degrees, np.ones(basis.space.size, bool)
+        self._regions, sides = basis.space.mesh.regions[basis.inside.cells], basis.sides[self.walls]
+        self.source = Sampled(coefficients.source, self._regions, lambda: basis.inside.x)
+        self.conditions = Sampled(coefficients.walls, sides, lambda: basis.near.x[self.walls])
+        self.fixed = coefficients.fixed[sides]
+        self.uniform = coefficients.law.kinds[basis.space.mesh.regions] == CONSTANT
+        self.nonlinear_law = coefficients.law.kind == NONLINEAR
+        self._linear: dict[float, Conduction] = {}  # by cap
+
+    def truncated(self, degrees: Indices) -> Form:
+        """The same form on the functions of lower degrees. It shares all that is known of this."""
+        form, space = copy.copy(self), self.basis.space
+        vars(form).pop("cholesky", None)
+        ends = (space.starts + space.with_degrees(degrees).sizes)[self.basis.cell_of]
+        form.degrees, form.active = degrees, np.arange(space.size) < ends
+        return form
+
+    @functools.cached_property
+    def cholesky(self) -> Cholesky:
+        return Cholesky(self.basis.pattern, self.basis.space.with_degrees(self.degrees).sizes)
 
     def jets(self, functions: Array) -> Jets:
         basis = self.basis
         return basis.inside.jets(functions), basis.near.jets(functions), basis.far.jets(functions)
 
     @functools.cached_property
-    def pattern(self) -> Pattern:
-        sizes, near, far = self.basis.space.sizes, self.basis.near.groups, self.basis.far.groups
-        ends = [np.stack([a.cells, b.cells]) for a, b in zip(near, far, strict=False)]
-        return Pattern(sizes, *np.concatenate([np.empty((2, 0), np.intp), *ends], 1))
-
-    @functools.cached_property
     def capacity(self) -> Array:
         """c at the points inside."""
-        media, x, c = self.problem.media, self.basis.inside.x, np.empty(len(self._regions))
-        for _, index in _places([medium.capacity for medium in media], self._regions):
-            c[index] = capacity(media[self._regions[index[0]]], torch.from_numpy(x[index]))
-        return c / self.unit
+        return Sampled(self.coefficients.capacity, self._regions, lambda: self.basis.inside.x)()[0]
 
     def mass(self, functions: Array) -> Array:
         """∫ c u v [k, N] for functions [k, N]."""
         if self._lumped is not None:
             return functions * self._lumped
-        return self.basis.inside.integrate(self.capacity * self.basis.inside.jets(functions)[:, :1])
+        inside = self.basis.inside
+        return inside.integrate(self.capacity * inside.values(functions)[:, None])
 
     @functools.cached_property
     def _lumped(self) -> Array | None:
@@ -125,37 +123,32 @@ class Form:
         return (each * self.basis.volumes)[self.basis.cell_of] if constant else None
 
     @functools.cached_property
-    def _law_points(self) -> tuple[Array, Places]:
-        """The points of all three tables, those on faces just within their cell as Λ may jump."""
-        basis, layout = self.basis, self.problem.layout
-        step = 4 * layout.tol * basis.normals.T
-        x = [
-            basis.inside.x,
-            basis.near.x - step,
-            basis.far.x.reshape(-1, step.shape[1]) + step[: len(basis.far.w)],
-        ]
-        regions = basis.space.mesh.regions[
-            np.r_[basis.inside.cells, basis.near.cells, basis.far.cells]
-        ]
-        return np.concatenate(x), _places([m.conductivity for m in self.problem.media], regions)
+    def _law(self) -> Sampled:
+        """At the points of all three tables; on faces just within the cell, as Λ may jump."""
+        basis = self.basis
+
+        def points() -> Array:
+            step = 4 * self.problem.layout.tol * basis.normals.T
+            far = basis.far.x + step[: len(basis.far.w)]
+            return np.concatenate([basis.inside.x, basis.near.x - step, far])
+
+        cells = np.concatenate([basis.inside.cells, basis.near.cells, basis.far.cells])
+        return Sampled(self.coefficients.law, basis.space.mesh.regions[cells], points)
 
     def conduction(
         self, t: float | None, jets: Jets | None, like: Conduction | None = None
     ) -> Conduction:
         """The form at a time and a state. One `like` it lends its penalties, which are costly."""
-        if like is not None and not self.nonlinear_law:
-            return like
-        basis, (x, places) = self.basis, self._law_points
-        d, u = x.shape[1], None if jets is None else np.concatenate([part[0, 0] for part in jets])
-        values = np.empty((1 if basis.isotropic else d, len(x)))
-        vectors = None if basis.isotropic else np.empty((d, d, len(x)))
-        for law, index in places:
-            some = index[:1] if is_uniform(law) else index
-            frame = eigenpairs(law, self._at(x[some], t, 0.0 if u is None else u[some]))
-            values[:, index] = frame.values.numpy().T[: len(values)] / self.unit
-            if vectors is not None:
-                vectors[:, :, index] = frame.vectors.numpy().transpose(1, 2, 0)
-        theta = None
+        if self.nonlinear_law:
+            assert jets is not None
+            return self._conduction(self._law(t, np.concatenate([p[0, 0] for p in jets])), like)
+        if self.cap not in self._linear:
+            self._linear[self.cap] = self._conduction(self._law(), None)
+        return self._linear[self.cap]
+
+    def _conduction(self, law: Array, like: Conduction | None) -> Conduction:
+        basis, d, theta = self.basis, self.problem.dimension, None
+        values, vectors = (law, None) if basis.isotropic else (law[:d], law[d:].reshape(d, d, -1))
         if (
             vectors is not None
             and (excess := values.max(0) / (least := values.min(0)) - 1).max() > self.cap
@@ -165,12 +158,18 @@ class Form:
         ends = np.cumsum([0, len(basis.inside.w), len(basis.near.w), len(basis.far.w)])
         spans = [slice(*pair) for pair in zip(ends, ends[1:], strict=False)]
         inside, near, far = (Tensors(values, vectors).part(span) for span in spans)
-        traces = like.traces if like else trace_constants(basis, (inside, near, far), self.uniform)
-        capped = stiffness(basis, (inside, near, far), self.fixed, traces)
+        tensors, matrix = (inside, near, far), None
+        if like is None:
+            require_room(8 * basis.pattern.length, SETTINGS.factor_bytes, "the matrix")
+            matrix = cell_matrix(basis, inside)
+            traces = trace_constants(basis, tensors, self.uniform, matrix)
+            add_faces(basis, capped := stiffness(basis, tensors, self.fixed, traces), matrix)
+        else:
+            capped = stiffness(basis, tensors, self.fixed, traces := like.traces)
         if theta is None:
-            return Conduction(capped, traces, None, ())
-        parallel = parallel_part(basis, capped, (inside, near, far))
-        return Conduction(capped, traces, parallel, tuple(theta[span] for span in spans))
+            return Conduction(capped, traces, matrix, None, ())
+        parallel = parallel_part(basis, capped, tensors)
+        return Conduction(capped, traces, matrix, parallel, tuple(theta[span] for span in spans))
 
     def data(
         self,
@@ -181,70 +180,26 @@ class Form:
     ) -> Data:
         """The data at a time, tangent at a state if nonlinear. Some may be `known` from `then`."""
         inside, near = (0.0, 0.0) if jets is None else (jets[0][0, 0], jets[1][0, 0, self.walls])
-        sources, walls = (changes > (t == then) for changes in self._changes)
-        f = self.source(None, t, inside) if sources or known is None else known.f
-        if not walls and known is not None:
+        stale = known is None or self.source.kind > (t == then)
+        f = self.source(t, inside)[0] if stale or known is None else known.f
+        if known is not None and self.conditions.kind <= (t == then):
             return known._replace(f=f)
-        return Data(f, *self.conditions(None, t, near if self._changes[1] == 2 else 0.0))
-
-    @functools.cached_property
-    def _changes(self) -> tuple[int, int]:
-        """For the source and the walls' data: 2 if they depend on u, else 1 if they vary."""
-        sources, conditions = (
-            [datum for datum, _ in places] for places in (self._sources, self._conditions)
-        )
-        return (
-            max(varies(source) + isinstance(source, Nonlinear) for source in sources),
-            max(
-                (
-                    2 if isinstance(c, Radiation) else any(map(varies, vars(c).values()))
-                    for c in conditions
-                ),
-                default=0,
-            ),
-        )
-
-    def source(self, points: Indices | None, t: Any, u: Array | float = 0.0) -> Array:
-        """f at these points inside, or all, for one time or a time at each."""
-
-        def read(source: Any, at: Callable[[], At]) -> Any:
-            return evaluate(source, "source", at()).numpy() if varies(source) else source
-
-        return (
-            self._gather(self._sources, self.basis.inside.x, points, t, u, read, 1)[0] / self.unit
-        )
-
-    def conditions(self, points: Indices | None, t: Any, u: Array | float = 0.0) -> Array:
-        """g, q and h [3, P], likewise on the walls."""
-
-        def read(condition: Any, at: Callable[[], At]) -> Array:
-            where = at()
-            assert where.u is not None
-            residual, h = misfit(condition, where, where.u, torch.zeros_like(where.u))
-            own, lacking = where.u.numpy() - self.offset, residual.numpy()
-            if h is None:
-                return np.stack([own - lacking, 0 * own, 0 * own])
-            h = np.asarray(h) + 0 * own
-            return np.stack([0 * own, (h * own - lacking) / self.unit, h / self.unit])
-
-        return self._gather(self._conditions, self._wall_x, points, t, u, read, 3)
+        return Data(f, *self.conditions(t, near if self.conditions.kind == NONLINEAR else 0.0))
 
     def heat(self, t: float | None, means: Array) -> Array:
         """What the data put into each cell, if u has these values [C] there."""
         basis = self.basis
         inside, walls = basis.inside.cells, basis.near.cells[self.walls]
-        f, (_, q, h) = self.source(None, t, means[inside]), self.conditions(None, t, means[walls])
-        heat = np.r_[basis.inside.w * f, basis.near.w[self.walls] * (q - h * means[walls])]
-        return np.bincount(np.r_[inside, walls], heat).astype(float)
+        f, (_, q, h) = self.source(t, means[inside])[0], self.conditions(t, means[walls])
+        inflows = basis.near.w[self.walls] * (q - h * means[walls])
+        return basis.inside.sums(f) + np.bincount(walls, inflows, len(means))
 
     def absorption(self, t: float | None, jets: Jets, size: float) -> Array | None:
         """-∂f/∂u inside, where that is positive; None if f does not depend on u."""
-        if not any(isinstance(source, Nonlinear) for source, _ in self._sources):
+        if self.source.kind != NONLINEAR:
             return None
         u, step = jets[0][0, 0], 1e-6 * size
-        return (
-            (self.source(None, t, u - step) - self.source(None, t, u + step)) / (2 * step)
-        ).clip(0)
+        return ((self.source(t, u - step) - self.source(t, u + step))[0] / (2 * step)).clip(0)
 
     def residual(self, jets: Jets, stress: Stress, data: Data | None) -> Array:
         """The heat [k, N] that each test function finds unbalanced; without data, -a(u, v)."""
@@ -274,7 +229,7 @@ class Form:
         """A Λ [C, d, d] for each cell, and whether that is the whole law."""
         inside, tensors = self.basis.inside, conduction.capped.tensors
         last = np.empty(len(self.basis.volumes), np.intp)  # at a corner, the point nearest to it
-        last[inside.cells] = np.arange(len(inside.cells))
+        last[inside.owners] = inside.firsts[1:] - 1
         matrices = tensors.matrices(last).transpose(2, 0, 1)
         if tensors.vectors is None:
             matrices = matrices * np.eye(inside.x.shape[1])
@@ -294,35 +249,3 @@ class Form:
                 "pab,kbp->kap", tensors[self.basis.inside.cells], jets[0][:, 1:]
             )
         return self.basis.project(rest.reshape(-1, rest.shape[2])).reshape(*rest.shape[:2], -1)
-
-    def _gather(
-        self,
-        places: Places,
-        x: Array,
-        points: Indices | None,
-        t: Any,
-        u: Array | float,
-        read: Callable[[Any, Callable[[], At]], Any],
-        rows: int,
-    ) -> Array:
-        values = np.empty((rows, len(x) if points is None else len(points)))
-        for datum, index in places:
-            own = index if points is None else np.flatnonzero(np.isin(points, index))
-            if len(own):
-                at = [part[own] if isinstance(part, np.ndarray) else part for part in (t, u)]
-                where = functools.partial(self._at, x[own if points is None else points[own]], *at)
-                values[:, own] = read(datum, where)
-        return values
-
-    def _at(self, x: Array, t: Any, u: Array | float) -> At:
-        times = None if t is None else torch.from_numpy(np.full(len(x), t))
-        return At(torch.from_numpy(x), times, torch.from_numpy(np.full(len(x), u + self.offset)))
-
-
-def _places(data: list[Any], which: Indices) -> Places:
-    """Each distinct one of `data`, with the positions at which `which` names it."""
-    firsts: dict[Any, int] = {}
-    same = [firsts.setdefault(v if isinstance(v, float) else id(v), i) for i, v in enumerate(data)]
-    if len(firsts) == 1:
-        return [(data[0], np.arange(len(which)))] if len(which) else []
-    return [(data[i], index) for i, index in groups(np.array(same)[which])]

@@ -20,7 +20,8 @@ from .._problems.geometry.rules import gauss
 from .._results.polynomials import Window
 from .._spaces.amplitudes import Amplitudes, Modes
 from .approximation import Approximation, norm, variation
-from .assembly import Factors, assemble, mass_entries
+from .assembly import mass_matrix
+from .factors import Factors, assemble, shifted
 from .form import Data, Form
 from .limits import Exhausted, require_room
 from .settings import SETTINGS
@@ -32,9 +33,10 @@ def initial_state(form: Form, start: Callable[[Array], Array]) -> Array:
     """The function [1, N] that is nearest to `start`, and holds the same heat in every cell."""
     basis = form.basis
     values = start(basis.inside.x)[None]
-    u, heat = basis.project(values), basis.inside.integrate(form.capacity * values[:, None])
+    u = basis.project(values) * form.active
+    heat = basis.inside.integrate(form.capacity * values[:, None])
     constants = basis.space.starts
-    stored = np.bincount(basis.inside.cells, basis.inside.w * form.capacity)
+    stored = basis.inside.sums(form.capacity)
     u[:, constants] += (heat - form.mass(u))[:, constants] / stored
     return u
 
@@ -68,19 +70,9 @@ class Modal:
                 [form.residual(jets, conduction.capped.stress(jets), free) for jets in parts]
             )
 
-        require_room(
-            8 * form.pattern.length * len(self._shifts), SETTINGS.factor_bytes, "the factors"
-        )
-        matrix, (index, mass), factors = (
-            assemble(form, conduction.capped, h, None),
-            mass_entries(form),
-            [],
-        )
-        for shift in self._shifts:
-            shifted = matrix.copy()
-            shifted[index] += shift * mass
-            factors.append(Factors(form, shifted))
-        del matrix
+        require_room(form.cholesky.bytes * len(self._shifts), SETTINGS.factor_bytes, "the factors")
+        matrix, mass = assemble(form, conduction, h, None), mass_matrix(form.basis, form.capacity)
+        factors = [shifted(form, matrix, shift * mass) for shift in self._shifts]
         u, widths = initial_state(form, self.start), np.diff(self.survey.times)
         strengths = np.sqrt(widths @ (powers.sum(1) ** 2 + powers[:, 0] ** 2) / 2 / widths.sum())
         strengths = np.maximum(strengths, 1e-3 * abs(powers).sum(1).max(0))
@@ -133,7 +125,7 @@ class Modal:
 
         def read(part: int, points: Indices) -> Array:
             where, when = np.tile(points, nodes.size), nodes.ravel().repeat(len(points))
-            values = form.conditions(where, when)[part - 1] if part else form.source(where, when)
+            values = (form.conditions if part else form.source)(when, 0.0, where)[max(part - 1, 0)]
             return values.reshape(*nodes.shape, -1) - base[part][points]
 
         for part in range(3):

@@ -189,7 +189,7 @@ def _extremes(fine: Approximation, times: Array | None) -> tuple[float, float, f
     if not problem.nonlinear:
         return 0.0, 0.0, 0.0
     functions, tables = fine.at(times) @ fine.functions, (form.basis.inside, form.basis.near)
-    u, walls = (table.jets(functions)[:, 0] + form.offset for table in tables)
+    u, walls = (table.values(functions) + form.offset for table in tables)
     radiates = [isinstance(problem.boundary[side], Radiation) for side in problem.domain.sides]
     return u.min(), u.max(), walls[:, np.append(radiates, False)[form.basis.sides]].min(initial=0)
 

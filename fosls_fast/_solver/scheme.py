@@ -20,6 +20,7 @@ from .._spaces.basis import Basis
 from .._spaces.quadrature import Quadrature
 from .._spaces.space import Space
 from .approximation import Integrator
+from .coefficients import Coefficients
 from .form import Form
 from .limits import Deadline, require_room
 from .modal import Modal
@@ -52,8 +53,9 @@ class Scheme:
 
     @cached_property
     def varying(self) -> bool:
-        """Whether any datum is a function."""
-        return any(data_of(self.problem))
+        """Whether any datum varies within a cell."""
+        data = data_of(self.problem)
+        return self.problem.nonlinear or not all(datum.stepwise for datum in data)
 
     @cached_property
     def isotropic(self) -> bool:
@@ -92,30 +94,41 @@ class Scheme:
         mild = timed and not self.problem.nonlinear and self.scales.anisotropy <= plan.cap
         return replace(plan, cap=math.inf) if mild else plan
 
-    def form(self, plan: Plan, coarse: bool = False) -> Form:
-        """The form on the plan's space, or on the `coarse` one that it is compared with."""
-        space, d = plan.space, self.problem.dimension
-        orders = self._orders(space.degrees, coarse)
-        if coarse:
-            space = space.with_degrees(_lower(space.degrees))
-        faces = 4 * d * space.sizes @ orders ** (d - 1) * (2 if self.isotropic else 1 + d)
-        size = 8 * faces + POINT_BYTES * (orders**d).sum()
-        require_room(size, SETTINGS.table_bytes, "the tables")
-        quadrature = Quadrature(space, orders, self.problem.periodic, self.deadline)
-        return Form(self.problem, self.scales, Basis(quadrature, self.isotropic), plan.cap)
+    def form(self, plan: Plan) -> Form:
+        """The form on the plan's space."""
+        return self._form(plan.space, self._orders(plan.space.degrees), plan.cap)
 
-    def _orders(self, degrees: Indices, coarse: bool) -> Indices:
-        """Gauss points an axis.
+    def coarse(self, form: Form) -> Form:
+        """The form of lower degrees that another is compared with.
 
-        Where data vary, the two spaces take different points, so that their gap shows what a
-        quadrature misses. Even numbers keep them off a cell's centre, where a field may vanish.
+        Where data vary within cells it takes other points, so that the gap shows what a quadrature
+        misses.
         """
-        if not (self.varying or self.problem.nonlinear):
-            return 1 + (_lower(degrees) if coarse else degrees)
+        space, orders = form.basis.space, form.basis.quadrature.orders
+        degrees = space.degrees - 1 - (space.degrees >= SETTINGS.parity_degree)
+        if not self.varying:
+            return form.truncated(degrees)
+        return self._form(space.with_degrees(degrees), orders - 2, form.cap)
+
+    def _form(self, space: Space, orders: Indices, cap: float) -> Form:
+        d = self.problem.dimension
+        points = orders ** (d - 1) @ (orders + 3 * d)
+        require_room(POINT_BYTES * int(points), SETTINGS.table_bytes, "the tables")
+        quadrature = Quadrature(space, orders, self.problem.periodic, self.deadline)
+        return Form(self._coefficients, Basis(quadrature, self.isotropic), cap)
+
+    @cached_property
+    def _coefficients(self) -> Coefficients:
+        return Coefficients(self.problem, self.scales, self.isotropic)
+
+    def _orders(self, degrees: Indices) -> Indices:
+        """Gauss points an axis. Even numbers keep off a cell's centre, where a field may vanish."""
+        if not self.varying:
+            return degrees + 1
         d = self.problem.dimension
         least = SETTINGS.least_order[d - 1]
         few = len(degrees) * least**d <= SETTINGS.few_points
-        return ((degrees + 3) // 2 * 2).clip(least * few) - 2 * coarse
+        return ((degrees + 3) // 2 * 2).clip(least * few)
 
     def integrator(self, plan: Plan, before: Window | None) -> Integrator:
         """For the plan's span, from the end of the window `before` or from the initial data."""
@@ -138,7 +151,3 @@ class Scheme:
             return Stepping(survey, start, shortest, order)
         busiest = np.diff(survey.times).min() if survey.changing else math.inf
         return Modal(survey, start, min(shortest, max(busiest, SETTINGS.briefest * span)))
-
-
-def _lower(degrees: Indices) -> Indices:
-    return degrees - 1 - (degrees >= SETTINGS.parity_degree)

@@ -11,7 +11,7 @@ import numpy as np
 from .._problems.geometry.records import Array
 from .._results.polynomials import Window
 from .approximation import Approximation, norm, variation
-from .assembly import Factors, assemble
+from .factors import Factors, assemble
 from .form import Conduction, Data, Form
 from .limits import Diverged
 from .settings import SETTINGS
@@ -53,7 +53,7 @@ def steady(form: Form, accuracy: float, size: float, like: Window | None) -> App
     basis, nonlinear = form.basis, form.problem.nonlinear
     u = np.zeros((1, basis.space.size))
     if like is not None and nonlinear:
-        u = basis.project(like.shapes.at(basis.inside.x, False).T)
+        u = basis.project(like.shapes.at(basis.inside.x, False).T) * form.active
     state = State.of(form, u, None)
     factors = _factor(form, state)
     for cells in factors.floating if like is None or not nonlinear else ():
@@ -122,7 +122,7 @@ def _factor(form: Form, state: State) -> Factors:
     grounded[basis.near.cells[form.walls][form.fixed | (h > 0)]] = True
     if absorption is not None:
         grounded[basis.inside.cells[absorption > 0]] = True
-    return Factors(form, assemble(form, state.conduction.capped, h, absorption), grounded)
+    return Factors(form, assemble(form, state.conduction, h, absorption), grounded)
 
 
 def _newton(

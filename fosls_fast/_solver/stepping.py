@@ -21,7 +21,8 @@ from .._problems.geometry.records import Array
 from .._results.polynomials import Window
 from .._spaces.amplitudes import Amplitudes
 from .approximation import Approximation, norm, variation
-from .assembly import Factors, assemble, mass_entries
+from .assembly import mass_matrix
+from .factors import Factors, assemble, shifted
 from .form import Form
 from .limits import Diverged
 from .modal import initial_state
@@ -178,7 +179,8 @@ class _Stepper:
     """
 
     def __init__(self, form: Form, u: Array, t: float, accuracy: float) -> None:
-        self.form, self.state, self.mass = form, State.of(form, u, t), mass_entries(form)
+        self.form, self.state = form, State.of(form, u, t)
+        self.mass = mass_matrix(form.basis, form.capacity)
         self.factors: Factors | None = None
         self._matrix: Array | None = None
         self.shift, self._cap = 0.0, max(form.cap, SETTINGS.cap_accuracy / accuracy)
@@ -206,10 +208,8 @@ class _Stepper:
             absorption = form.absorption(
                 t, state.jets, norm(form, state.u) + abs(form.offset) or 1.0
             )
-            self._matrix = assemble(form, state.conduction.capped, state.data.h, absorption)
-        matrix = self._matrix.copy()
-        matrix[self.mass[0]] += shift * self.mass[1]
-        self.shift, self.factors = shift, Factors(form, matrix)
+            self._matrix = assemble(form, state.conduction, state.data.h, absorption)
+        self.shift, self.factors = shift, shifted(form, self._matrix, shift * self.mass)
 
     def solve(
         self, guess: Array, t: float, shift: float, memory: Array, allowed: float

@@ -12,14 +12,14 @@ thinner cell do not inflate (Ern, Stephansen and Zunino, IMA J. Numer. Anal. 29,
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from .._problems.geometry.records import Array, Indices, Mask
-from .._spaces.basis import Basis, Group
+from .._problems.geometry.rules import groups
+from .._spaces.basis import Basis
 from .settings import SETTINGS
 
 Jets = tuple[Array, Array, Array]  # [k, 1 + r, P] inside the cells, and near and far on the faces
@@ -138,28 +138,32 @@ def _conormal(basis: Basis, tensors: Tensors) -> tuple[Array, Array]:
 
 
 def trace_constants(
-    basis: Basis, tensors: tuple[Tensors, Tensors, Tensors], uniform: Mask
+    basis: Basis, tensors: tuple[Tensors, Tensors, Tensors], uniform: Mask, energies: Array
 ) -> list[Array]:
-    """γ/(n·Λn) near and far. `uniform` marks the cells on which Λ is known to be constant.
+    """γ/(n·Λn) near and far, given the matrix of ∫ Λ∇u·∇v and the cells on which Λ is `uniform`.
 
     On a box, a polynomial f of degree p - 1 has f(0)² + f(h)² ≤ p(p + 1)/h ∫f². That gives γ for a
     uniform or a scalar Λ. Other cells get theirs from an eigenvalue.
     """
     space, mesh, inside = basis.space, basis.space.mesh, tensors[0]
-    factors, least = space.degrees * (space.degrees + 1.0), np.full(len(mesh), np.inf)
-    np.minimum.at(least, basis.inside.cells, inside.values[0])
+    factors, least = space.degrees * (space.degrees + 1.0), np.empty(len(mesh))
+    least[basis.inside.owners] = np.minimum.reduceat(inside.values[0], basis.inside.firsts[:-1])
     if inside.vectors is not None:  # the axes' bounds share one energy, unless Λ is diagonal
         skew = np.bincount(basis.inside.cells, abs(inside.vectors).max(1).min(0) < 1) > 0
         factors *= np.where(skew, space.dimension, 1)
     traces = []
     for table, own in zip((basis.near, basis.far), tensors[1:], strict=True):
-        scales = mesh.frames.diagonal(0, 1, 2).T[:, table.cells] * basis.normals[:, : len(table.w)]
-        trace = factors[table.cells] * abs(scales).sum(0) / 2
+        normals = basis.normals[:, table.firsts[:-1]]  # a whole box's faces are flat
+        scales = abs(mesh.frames.diagonal(0, 1, 2).T[:, table.owners] * normals).sum(0)
+        trace = (factors[table.owners] * scales / 2).repeat(table.points.counts)
         traces.append(trace * own.values[0] / least[table.cells] if own.vectors is None else trace)
     measured = ~basis.quadrature.plain | (~uniform & (inside.vectors is not None))
     if measured.any():
         for trace, table, found in zip(
-            traces, (basis.near, basis.far), _measured_traces(basis, tensors, measured), strict=True
+            traces,
+            (basis.near, basis.far),
+            _measured_traces(basis, tensors, measured, energies),
+            strict=True,
         ):
             # Where every function varies along the field, stability alone asks for a penalty so
             # weak that nothing would hold a cell's level across the field.
@@ -169,7 +173,7 @@ def trace_constants(
 
 
 def _measured_traces(
-    basis: Basis, tensors: tuple[Tensors, Tensors, Tensors], chosen: Mask
+    basis: Basis, tensors: tuple[Tensors, Tensors, Tensors], chosen: Mask, energies: Array
 ) -> list[Array]:
     """γ/(n·Λn) for any functions on any cells.
 
@@ -177,99 +181,43 @@ def _measured_traces(
     γ = c |z| ∮_face |z| will do, where c is the largest eigenvalue of ∮ z zᵀ/(|z| ∮_face |z|). This
     weight is large just where fluxes can be, so it stays integrable at a singular corner.
     """
-    row, n = np.cumsum(chosen) - 1, int(basis.space.sizes[chosen].max())
-    energies = np.zeros((int(chosen.sum()), n + 1, n + 1))
-    for group, rows, blocks in cell_blocks(basis, tensors[0], chosen):
-        _accumulate(energies, row[group.cells[rows]], group.places[rows], blocks)
-    values, vectors = np.linalg.eigh(energies[:, 1:n, 1:n])  # the constant has no flux
-    whiten = np.zeros((len(values), n - 1, n + 1))
-    whiten[:, :, 1:n] = (
-        vectors.swapaxes(1, 2) / np.sqrt(values.clip(1e-15 * values[:, -1:]))[..., None]
-    )
-    grams, weights = np.zeros((len(values), n - 1, n - 1)), []
-    for table, own in zip((basis.near, basis.far), tensors[1:], strict=True):
-        (conormal, normal), sizes, fluxes = _conormal(basis, own), np.zeros(len(table.w)), []
-        for group in table.groups:
-            if len(rows := np.flatnonzero(chosen[group.cells])):
-                basis.watch()
-                flux = np.einsum(
-                    "knrq,rkq->knq", group.jets[rows, :, 1:], group.at(conormal)[:, rows]
-                )
-                own_rows = row[group.cells[rows]]
-                z = (
-                    np.take_along_axis(whiten[own_rows], group.places[rows, None] % (n + 1), 2)
-                    @ flux
-                )
-                group.at(sizes)[rows] = np.sqrt(np.einsum("knq,knq->kq", z, z))
-                fluxes.append((group, rows, own_rows, z))
-        face = basis.faces[: len(table.w)]
-        sizes += (
-            1e-12
-            * np.bincount(table.cells, sizes)[table.cells]
-            / np.bincount(table.cells)[table.cells]
-            * (sizes == 0)
-        )
-        weight = (sizes * np.bincount(face, table.w * sizes)[face]).clip(1e-290)
-        for group, rows, own_rows, z in fluxes:
-            scaled = z * np.sqrt(group.at(table.w / weight)[rows, None])
-            _sum_into(grams, own_rows, scaled @ scaled.swapaxes(1, 2))
-        weights.append(weight / normal)
-    largest = np.linalg.eigvalsh(grams)[:, -1]
-    return [
-        largest[row[t.cells]] * w for t, w in zip((basis.near, basis.far), weights, strict=True)
-    ]
+    from scipy.linalg.blas import dtrsm
+    from scipy.linalg.lapack import dsyevr
+
+    near, far, split = basis.near, basis.far, len(basis.near.owners)
+    conormals, normals = zip(*(_conormal(basis, own) for own in tensors[1:]), strict=True)
+    weights = [np.vstack([0 * conormal[:1], conormal]) for conormal in conormals]
+    owners, w = np.concatenate([near.owners, far.owners]), np.concatenate([near.w, far.w])
+    counts = np.concatenate([near.points.counts, far.points.counts])
+    found, points = np.zeros(len(w)), groups(np.where(chosen[owners], owners, -1).repeat(counts))
+    for (cell, rows), (_, at) in zip(
+        groups(np.where(chosen[owners], owners, -1)), points, strict=True
+    ):
+        if cell < 0:
+            continue
+        basis.watch()
+        fluxes = [
+            near.mix(cell, rows[rows < split].tolist(), weights[0]),
+            far.mix(cell, (rows[rows >= split] - split).tolist(), weights[1]),
+        ]
+        root = _root(basis.pattern.block(energies, cell)[1:, 1:])  # the constant has no flux
+        z = dtrsm(1.0, root, np.hstack(fluxes)[1:].T, side=1).T
+        sizes, own = np.sqrt(np.einsum("nq,nq->q", z, z)), counts[rows]
+        sizes[sizes == 0] = 1e-12 * sizes.mean()
+        totals = np.add.reduceat(w[at] * sizes, own.cumsum() - own)
+        weight = np.maximum(sizes * totals.repeat(own), 1e-290)
+        z *= np.sqrt(w[at] / weight)
+        gram = z @ z.T if len(z) < len(at) else z.T @ z
+        found[at] = weight * dsyevr(gram, False, "I", il=len(gram), iu=len(gram))[0][0]
+    return [a / b for a, b in zip(np.split(found, [len(near.w)]), normals, strict=True)]
 
 
-def _accumulate(totals: Array, rows: Indices, places: Indices, blocks: Array) -> None:
-    """Add blocks at these places of totals[rows], whose last row and column take the padding."""
-    n = totals.shape[1]
-    places = places % n
-    index = (rows[:, None] * n + places)[:, :, None] * n + places[:, None]
-    np.add.at(totals.reshape(-1), index.ravel(), blocks.ravel())
+def _root(matrix: Array) -> Array:
+    """An upper triangle R with RᵀR = matrix, plus as much of I as its rounding calls for."""
+    from scipy.linalg.lapack import dpotrf
 
-
-def _sum_into(totals: Array, rows: Indices, blocks: Array) -> None:
-    from scipy.sparse import csr_array
-
-    own, inverse = np.unique(rows, return_inverse=True)
-    sums = csr_array((np.ones(len(rows)), (inverse, np.arange(len(rows))))) @ blocks.reshape(
-        len(rows), -1
-    )
-    totals[own] += sums.reshape(len(own), *blocks.shape[1:])
-
-
-def cell_blocks(
-    basis: Basis, tensors: Tensors, chosen: Mask | None = None
-) -> Iterator[tuple[Group, Indices, Array]]:
-    """∫ Λ∇φ_i·∇φ_j as blocks [K, n, n], for rows of the groups inside the `chosen` cells."""
-    d = basis.space.dimension
-    for group in basis.inside.groups:
-        rows = (
-            np.arange(len(group.cells)) if chosen is None else np.flatnonzero(chosen[group.cells])
-        )
-        points, w = group.at(np.arange(len(basis.inside.w))), group.at(basis.inside.w)
-        reference = None
-        for some in group.blocks(rows):
-            basis.watch()
-            law = tensors.matrices(points[some].ravel()).reshape(-1, len(some), w.shape[1])
-            n = group.places.shape[1]
-            if group.scales is not None and (law == law[..., :1]).all():
-                # Whole boxes with one Λ each differ only in how they mix a few matrices.
-                if reference is None:
-                    slopes = group.jets[0, :, 1:].swapaxes(0, 1)
-                    reference = (slopes * (w[0] / w[0].sum()))[:, None] @ slopes.swapaxes(1, 2)
-                mix = law[..., 0].T * (np.eye(d).ravel() if tensors.vectors is None else 1.0)
-                scales = (group.scales[some, :, None] * group.scales[some, None]).reshape(-1, d * d)
-                blocks = (mix * scales * w[some].sum(1)[:, None]) @ reference.reshape(d * d, -1)
-                yield group, some, blocks.reshape(-1, n, n)
-                continue
-            slopes, law = group.derivatives(some), law * w[some]
-            if tensors.vectors is None:
-                fluxes = slopes * law[0, :, None, None]
-            else:
-                fluxes = np.einsum("abkq,knbq->knaq", law.reshape(d, d, *law.shape[1:]), slopes)
-            yield (
-                group,
-                some,
-                slopes.reshape(len(some), n, -1) @ fluxes.reshape(len(some), n, -1).swapaxes(1, 2),
-            )
+    for share in 10.0 ** np.arange(-16, 1, 2):
+        root, failed = dpotrf(matrix + share * matrix.trace() * np.eye(len(matrix)))
+        if not failed:
+            break
+    return root

@@ -1,4 +1,4 @@
-"""Quadrature on the cells of a space and on their faces, in batches with equal numbers of points.
+"""Quadrature on the cells of a space and on their faces, in rows of any length.
 
 Whole boxes take tensor Gauss rules, all at once. Cells that a surface cuts take the layout's exact
 rules, one by one. Cells with corner functions take rules that crowd towards the corner.
@@ -8,34 +8,28 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._problems.geometry import Facet
 from .._problems.geometry.records import Array, Indices, Mask
-from .._problems.geometry.rules import chunks, gauss, tensor_rule
+from .._problems.geometry.rules import gauss, tensor_rule
 from .space import DEEPEST, Space
+from .table import Points
 
 WALL = -1  # in place of the cell beyond a face, or of the side that a face lies on
 
 
-@dataclass(frozen=True, eq=False)
-class Batch:
-    """K rows of Q points, each row in one cell or on one face of it. Padding has no weight."""
+class Surfaces(NamedTuple):
+    """A row for each face between two cells, and then in `near` for each piece of a wall."""
 
-    cells: Indices  # [K]
-    x: Array  # [K, Q, d]
-    w: Array  # [K, Q]
-    order: int = 0  # if the rows are whole boxes, their Gauss points an axis
-    polar: tuple[Array, Array] | None = None  # see `Space.tabulate`
-    normals: Array | None = None  # [K, Q, d], out of the cell
-    others: Indices | None = None  # [K]: the cell beyond
-    sides: Indices | None = None  # [K]: of the domain; between two cells, a periodic one
-    faces: Indices | None = None  # [K]: rows with the same number are one face
+    near: Points
+    far: Points
+    normals: Array  # [d, P], out of the near cell
+    sides: Indices  # of the domain, by row; between two cells, a periodic one
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +46,7 @@ class _Rule:
 
 
 class Quadrature:
-    """Rules as good as `orders` [C] Gauss points an axis, for `cells`, `faces` and `walls`."""
+    """Rules as good as `orders` [C] Gauss points an axis, for the `cells` and their `surfaces`."""
 
     def __init__(
         self, space: Space, orders: Indices, periodic: Sequence[int], watch: Callable[[], None]
@@ -60,28 +54,15 @@ class Quadrature:
         self.space, self.mesh, self.orders, self.watch = space, space.mesh, orders, watch
         self.layout, self.periodic = space.mesh.layout, periodic
         self.plain = space.mesh.whole & (space.corner_of < 0)
-        # Rows are batched by degree and order, with those of the higher of a face's two cells.
-        self.kinds = space.degrees * 1024 + orders
         self.sides = {name: k for k, name in enumerate(self.layout.domain.sides)}
 
     @functools.cached_property
-    def cells(self) -> list[Batch]:
-        tree, batches, d = self.mesh.tree, [], self.space.dimension
-        for kind in np.unique(self.kinds[self.plain]).tolist():
-            cells = np.flatnonzero(self.plain & (self.kinds == kind))
-            lo, hi = (end[self.mesh.leaves[cells]] for end in (tree.lo, tree.hi))
-            x, w = tensor_rule(np.zeros(d), np.ones(d), kind % 1024)
-            size = (hi - lo)[:, None]
-            batches.append(Batch(cells, lo[:, None] + x * size, w * size.prod(2), kind % 1024))
-        return batches + self._batches([*map(self._inside, np.flatnonzero(~self.plain).tolist())])
-
-    @property
-    def faces(self) -> list[Batch]:
-        return self._surfaces[0]
-
-    @property
-    def walls(self) -> list[Batch]:
-        return self._surfaces[1]
+    def cells(self) -> Points:
+        """A row for each plain cell, and then for each other one."""
+        tree, cells = self.mesh.tree, np.flatnonzero(self.plain)
+        lo, hi = tree.lo[self.mesh.leaves[cells]], tree.hi[self.mesh.leaves[cells]]
+        boxes = _tensor_rules(cells, lo, hi, self.orders[cells], self.space.dimension)
+        return _joined(boxes, [*map(self._inside, np.flatnonzero(~self.plain).tolist())])
 
     def _order(self, *cells: int) -> int:
         """For the layout's rules, which thin out on small pieces. Even, so that more are reused."""
@@ -116,79 +97,67 @@ class Quadrature:
         return np.searchsorted(self.mesh.leaves, np.arange(len(self.mesh.tree.axes) + 1))
 
     @functools.cached_property
-    def _surfaces(self) -> tuple[list[Batch], list[Batch]]:
+    def surfaces(self) -> Surfaces:
         tree, first, (a, b, axis, wraps) = self.mesh.tree, self._first, self._pairs
         filled, plain = np.diff(first) > 0, np.zeros(len(tree.axes), bool)
         plain[self.mesh.leaves[self.plain]] = True
         lo, hi = np.maximum(tree.lo[a], tree.lo[b]), np.minimum(tree.hi[a], tree.hi[b])
-        rows = np.arange(len(a))
+        rows, d = np.arange(len(a)), self.space.dimension
         lo[rows, axis] = hi[rows, axis] = tree.hi[a, axis]
-        tops = np.array([self.sides.get(f"{name}max", WALL) for name in "xyz"])
         simple = plain[a] & plain[b]
-        between = (
-            first[a],
-            lo,
-            hi,
-            axis,
-            np.ones(len(a)),
-            first[b],
-            np.where(wraps, tops[axis], WALL),
-        )
-        faces = self._flat(*_rows(between, simple))
 
         # A whole box beside a cut one may have a wall on part of that face: ask the layout.
         mixed = np.zeros(len(plain), bool)
         mixed[a[filled[b] & ~plain[b]]] = mixed[b[filled[a] & ~plain[a]]] = True
         easy = plain & ~mixed
         up, down = easy[a] & ~filled[b] & ~wraps, easy[b] & ~filled[a] & ~wraps
-        found = [_rows((first[a], lo, hi, axis, np.ones(len(a))), up)]
-        found.append(_rows((first[b], lo, hi, axis, -np.ones(len(a))), down))
-        for k in set(range(self.space.dimension)) - set(self.periodic):
-            for way, end in ((-1.0, tree.lo), (1.0, tree.hi)):
-                leaves = np.flatnonzero(easy & (end[:, k] == end[0, k]))
-                box = np.stack([tree.lo[leaves], tree.hi[leaves]])
-                box[:, :, k] = end[0, k]
-                found.append(
-                    (first[leaves], *box, np.full(len(leaves), k), np.full(len(leaves), way))
-                )
-        cells, start, stop, axes, ways = map(np.concatenate, zip(*found, strict=True))
-        sides = self.layout.sides_at((start + stop) / 2, axes, ways)
-        walls = self._flat(cells, start, stop, axes, ways, np.full(len(cells), WALL), sides)
-
         rules: list[_Rule] = []
         for i in np.flatnonzero(filled[a] & filled[b] & ~simple).tolist():
             rules += self._between(a[i], b[i], int(axis[i]) if wraps[i] else None)
         for leaf in np.flatnonzero(filled & ~easy).tolist():
             rules += self._within(leaf)
         rules = [self._crowded(rule) for rule in rules]
-        faces += self._batches([rule for rule in rules if rule.other != WALL])
-        return faces, walls + self._batches([rule for rule in rules if rule.other == WALL])
 
-    def _flat(
-        self,
-        cells: Indices,
-        lo: Array,
-        hi: Array,
-        axes: Indices,
-        ways: Array,
-        others: Indices,
-        sides: Indices,
-    ) -> list[Batch]:
-        """Tensor rules on the flat boxes lo, hi, with normals of `ways` along `axes`."""
-        d, batches = self.space.dimension, []
-        kinds = np.maximum(self.kinds[cells], self.kinds[np.where(others < 0, cells, others)])
-        for kind in np.unique(kinds).tolist():
-            rows = np.flatnonzero(kinds == kind)
-            x, w = zip(
-                *(tensor_rule(np.zeros(d), 1 - e, kind % 1024) for e in np.eye(d)), strict=True
+        # The flat faces of whole boxes: between two, on a leaf outside, and on the bounding box.
+        ends = np.stack([tree.lo, tree.hi])
+        outer = (ends == ends[:, :1]) & easy[:, None]
+        outer[:, :, list(self.periodic)] = False
+        end, leaves, across = np.nonzero(outer)
+        box = ends[:, leaves]
+        box[:, np.arange(len(leaves)), across] = ends[end, 0, across]
+        some = np.concatenate([rows[simple], rows[up], rows[down]])
+        cells = first[np.concatenate([a[simple], a[up], b[down], leaves])]
+        lo, hi = np.vstack([lo[some], box[0]]), np.vstack([hi[some], box[1]])
+        axes = np.concatenate([axis[some], across])
+        ways = np.concatenate([1.0 - 2 * down[some], 2.0 * end - 1])
+        others, walls = first[b[simple]], slice(int(simple.sum()), None)
+        tops = np.array([self.sides.get(f"{name}max", WALL) for name in "xyz"])
+        sides = np.concatenate(
+            [
+                np.where(wraps, tops[axis], WALL)[simple],
+                self.layout.sides_at((lo + hi)[walls] / 2, axes[walls], ways[walls]),
+            ]
+        )
+        orders = self.orders[cells]
+        orders[: len(others)] = np.maximum(orders[: len(others)], self.orders[others])
+        flat = _tensor_rules(cells, lo, hi, orders, axes)
+        normals = (np.eye(d)[:, axes] * ways).repeat(flat.counts, 1)
+
+        # Other rules go between those faces and those walls, with their own faces first.
+        rules.sort(key=lambda rule: rule.other == WALL)
+        near, split = _joined(flat, rules, len(others)), flat.counts[: len(others)].sum()
+        more = [np.reshape(rule.normals, (-1, d)).T for rule in rules]  # type: ignore[arg-type]
+        normals = np.hstack([normals[:, :split], *more, normals[:, split:]])
+        sides = _insert(sides, len(others), [[rule.side for rule in rules]])
+        others = _insert(others, len(others), [[r.other for r in rules if r.other != WALL]])
+        counts = near.counts[: len(others)]
+        far = Points(others, counts, *(p if p is None else p[: counts.sum()] for p in near[2:]))  # type: ignore[arg-type]
+        if self.periodic:
+            across = (sides[: len(others)] != WALL).repeat(counts) & (
+                normals[:, : len(far.w)] > 0.5
             )
-            size, normal = (hi - lo)[rows], np.eye(d)[axes[rows]]
-            points = lo[rows, None] + np.stack(x)[axes[rows]] * size[:, None]
-            weights = w[0] * (size + normal).prod(1)[:, None]
-            normals = np.broadcast_to((normal * ways[rows, None])[:, None], points.shape)
-            extra = normals, others[rows], sides[rows], np.arange(len(rows))
-            batches.append(Batch(cells[rows], points, weights, 0, None, *extra))
-        return batches
+            far = far._replace(x=np.where(across.T, tree.lo[0], far.x))
+        return Surfaces(near, far, normals, sides)
 
     def _pieces(self, leaf: int) -> Iterator[tuple[int, int]]:
         """The region and the first cell of each piece of a leaf."""
@@ -308,37 +277,50 @@ class Quadrature:
         nearest = 8 * self.layout.tol / abs(offsets).max(1)
         return corner + offsets * np.maximum(np.exp(depth), nearest.clip(max=1e-3))[:, None]
 
-    def _batches(self, rules: list[_Rule]) -> list[Batch]:
-        """Rules of any lengths, in rows of one length for each kind."""
-        groups: dict[tuple[int, bool], list[_Rule]] = defaultdict(list)
-        for rule in rules:
-            cells = [rule.cell] if rule.other == WALL else [rule.cell, rule.other]
-            groups[self.kinds[cells].max(), self.space.corner_of[cells].max() >= 0].append(rule)
-        return [_batch(group, enriched) for (_, enriched), group in groups.items()]
+
+@functools.lru_cache(maxsize=64)
+def _unit_rules(d: int, most: int) -> tuple[Array, Array, Indices]:
+    """The Gauss rules on the unit cube and its faces, end to end: points, weights and starts.
+
+    Rule n(d + 1) + k has n + 1 points on each axis but the k-th.
+    """
+    ends = 1 - np.eye(d + 1, d)
+    x, w = zip(*(tensor_rule(0 * hi, hi, n + 1) for n in range(most) for hi in ends), strict=True)
+    return np.concatenate(x), np.concatenate(w), np.cumsum([0, *map(len, w)])
 
 
-def _rows(columns: tuple[Any, ...], chosen: Mask) -> tuple[Any, ...]:
-    return tuple(column[chosen] for column in columns)
+def _tensor_rules(cells: Indices, lo: Array, hi: Array, orders: Indices, axes: Any) -> Points:
+    """Gauss rules on boxes that are flat along `axes`, or along none where that is d."""
+    d, size = lo.shape[1], hi - lo
+    x, w, starts = _unit_rules(d, int(orders.max(initial=1)))
+    rule = (orders - 1) * (d + 1) + axes
+    counts = starts[rule + 1] - starts[rule]
+    index = np.arange(counts.sum()) + (starts[rule + 1] - counts.cumsum()).repeat(counts)
+    x, measures = x.take(index, 0), (size + np.eye(d + 1, d)[axes]).prod(1)
+    x *= size.repeat(counts, 0)
+    x += lo.repeat(counts, 0)
+    return Points(cells, counts, x, w[index] * measures.repeat(counts))
 
 
-def _batch(rules: list[_Rule], enriched: bool) -> Batch:
-    counts = np.array([len(rule.w) for rule in rules])
-    sizes = np.unique(counts)[-32:]  # each row costs about as much as 16 more points would
-    size = sizes[(-(-counts // sizes[:, None]) * (sizes[:, None] + 16)).sum(1).argmin()]
-    rows, index, real = chunks(np.repeat(np.arange(len(rules)), counts), int(size))
+def _insert(whole: Any, at: int, parts: list[Any]) -> Any:
+    return np.concatenate([whole[:at], *filter(len, parts), whole[at:]])
 
-    def points(parts: list) -> Array:
-        return np.concatenate(parts)[index]
 
-    cells, others, sides = np.array([(r.cell, r.other, r.side) for r in rules])[rows].T
-    batch = Batch(cells, points([r.x for r in rules]), points([r.w for r in rules]) * real)
-    if enriched:
-        polar = [rule.polar or (rule.x, 0 * rule.w) for rule in rules]
-        batch = replace(batch, polar=(points([p[0] for p in polar]), points([p[1] for p in polar])))
-    if rules[0].normals is None:
-        return batch
-    normals = points([rule.normals for rule in rules])
-    return replace(batch, normals=normals, others=others, sides=sides, faces=rows)
+def _joined(boxes: Points, rules: list[_Rule], row: int | None = None) -> Points:
+    """The boxes' rows, with those of some rules before this row, or else at the end."""
+    if not rules:
+        return boxes
+    row = len(boxes.cells) if row is None else row
+    at, x, w = boxes.counts[:row].sum(), [rule.x for rule in rules], [rule.w for rule in rules]
+    cells = _insert(boxes.cells, row, [[rule.cell for rule in rules]])
+    counts = _insert(boxes.counts, row, [[*map(len, w)]])
+    points = Points(cells, counts, _insert(boxes.x, at, x), _insert(boxes.w, at, w))
+    if not any(rule.polar for rule in rules):
+        return points
+    offsets, depth = zip(*(rule.polar or (rule.x, 0 * rule.w) for rule in rules), strict=True)
+    return points._replace(
+        offsets=_insert(boxes.x, at, [*offsets]), depth=_insert(0 * boxes.w, at, [*depth])
+    )
 
 
 @functools.lru_cache(maxsize=256)

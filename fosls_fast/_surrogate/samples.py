@@ -17,6 +17,7 @@ from .._solver.times import earliest_time
 from .._spaces.quadrature import Quadrature
 from .._spaces.slabs import Slabs
 from .._spaces.space import Space
+from .._spaces.table import evaluate
 
 MOST_SLABS, MOST_SWITCHES = 512, 32  # of a solution's, that it is judged on and after
 
@@ -89,15 +90,13 @@ class Sample:
         cells = Quadrature(
             Space(space.mesh, space.degrees), space.degrees + 1, (), lambda: None
         ).cells
-        x = np.concatenate([batch.x[batch.w > 0] for batch in cells])
-        w = np.concatenate([batch.w[batch.w > 0] for batch in cells])
-        return torch.from_numpy(x), torch.from_numpy(w / w.sum())
+        return torch.from_numpy(cells.x), torch.from_numpy(cells.w / cells.w.sum())
 
     def u(self, x: Tensor, times: Tensor) -> Tensor:
         """[len(x), len(times)]."""
         u, t = np.empty((len(x), len(times))), None if self.duration is None else times.numpy()
         for window, index in self.field.during(t, 1):
-            shapes = window.shapes.space.evaluate(window.shapes.u, x.numpy())
+            shapes = evaluate(window.shapes.space, window.shapes.u, x.numpy())
             u[:, index] = (
                 shapes
                 if window.amplitudes is None

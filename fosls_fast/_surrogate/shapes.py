@@ -23,6 +23,7 @@ from .._spaces.basis import Basis
 from .._spaces.quadrature import Quadrature
 from .._spaces.slabs import Slabs
 from .._spaces.space import Space
+from .._spaces.table import evaluate
 from .samples import Sample
 
 MOST_NUMBERS = 1 << 27  # in the shapes, and in the amplitudes of all the samples
@@ -104,8 +105,8 @@ class Shapes:
             table, space, inside = self.table, self.table.space, self.table.inside
             own = mixes @ sample.u(torch.from_numpy(inside.x), sample.times).T.numpy()
             functions = table.project(own)
-            near = ((inside.jets(functions)[:, 0] - own) ** 2).sum(0) * inside.w / inside.w.sum()
-            fresh = ((space.evaluate(table.to_space(functions), x.numpy()) - wanted) ** 2).sum(
+            near = ((inside.values(functions) - own) ** 2).sum(0) * inside.w / inside.w.sum()
+            fresh = ((evaluate(space, table.to_space(functions), x.numpy()) - wanted) ** 2).sum(
                 1
             ) * w.numpy()
             near = np.bincount(inside.cells, near)

@@ -10,7 +10,7 @@ from generator import random_case
 from manufactured import Case, error
 
 import fosls_fast as ff
-from fosls_fast._solver import assembly
+from fosls_fast._solver import factors
 from fosls_fast._solver.settings import SETTINGS
 
 D, N = ff.Dirichlet, ff.Neumann
@@ -92,7 +92,7 @@ def test_even_no_time_at_all_gives_a_first_solution():
 
 
 def test_the_memory_limit_stops_it(monkeypatch):
-    monkeypatch.setattr(assembly, "SETTINGS", dataclasses.replace(SETTINGS, factor_bytes=8 << 20))
+    monkeypatch.setattr(factors, "SETTINGS", dataclasses.replace(SETTINGS, factor_bytes=8 << 20))
     with pytest.raises(ff.NotConverged, match="limit of"):
         ff.solve(random_case(19)[1].problem, 1e-8)
 

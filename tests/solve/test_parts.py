@@ -1,19 +1,22 @@
 """The solver's building blocks against dense linear algebra, brute force and closed forms."""
 
+import contextlib
 import itertools
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
 
 import fosls_fast as ff
-from fosls_fast._linalg import Cholesky, Pattern
+from fosls_fast._linalg import Cholesky, Pattern, extension
 from fosls_fast._physics.exponents import Wedge, exponents
 from fosls_fast._physics.survey import breaks
 from fosls_fast._problems.geometry import Sector
 from fosls_fast._solver.adapt import Solver
-from fosls_fast._solver.assembly import Factors, assemble
 from fosls_fast._solver.estimate import estimate, regularity
+from fosls_fast._solver.factors import Factors, assemble
 from fosls_fast._solver.limits import Deadline
 from fosls_fast._solver.refine import mark, refine
 from fosls_fast._solver.steady import State, steady
@@ -23,27 +26,67 @@ from fosls_fast._spaces.tree import Tree
 SQUARE = ff.Box([0, 0], [1, 1])
 
 
+@contextlib.contextmanager
+def compiled(wanted):
+    """With the extension, or with its twins."""
+    with mock.patch.dict(sys.modules, {} if wanted else {"fosls_fast._blocks": None}):
+        extension.cache_clear()
+        assert (extension() is not None) == wanted
+        yield
+    extension.cache_clear()
+
+
+@pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("seed", range(8))
-def test_cholesky_solves_a_matrix_of_blocks(seed):
+def test_cholesky_solves_a_matrix_of_blocks_or_their_leading_parts(seed, native):
     rng = np.random.default_rng(seed)
-    sizes = rng.integers(1, 25, rng.integers(1, 90))
-    starts, count = np.r_[0, sizes.cumsum()], len(sizes)
-    pairs = {tuple(sorted(pair)) for pair in rng.integers(count, size=(2 * count, 2)).tolist()}
-    pairs |= {(i, i) for i in range(count)}
-    pattern, dense = Pattern(sizes, *np.array(list(pairs)).T), np.zeros((starts[-1],) * 2)
-    matrix = np.zeros(pattern.length)
-    for a, b in pairs:
-        block = rng.normal(size=sizes[[a, b]])
-        block = block @ block.T + 200 * np.eye(len(block)) if a == b else block
-        dense[starts[a] : starts[a + 1], starts[b] : starts[b + 1]] = block
-        dense[starts[b] : starts[b + 1], starts[a] : starts[a + 1]] = block.T
-        places = (np.arange(sizes[i])[None] for i in (a, b))
-        matrix[pattern.index(np.array([a]), np.array([b]), *places)] = block
-    loads = rng.normal(size=(3, len(dense)))
-    found = Cholesky(pattern, matrix.copy(), lambda: None).solve(loads)
-    assert np.allclose(found, np.linalg.solve(dense, loads.T).T, atol=1e-12)
-    with pytest.raises(np.linalg.LinAlgError):
-        Cholesky(pattern, -matrix, lambda: None)
+    sizes = rng.integers(1, 25 if seed % 4 else 70, rng.integers(1, 90))
+    pattern = Pattern(sizes, *rng.integers(len(sizes), size=(2, 3 * len(sizes))))
+    dense, loads = np.zeros((sizes.sum(),) * 2), rng.normal(size=(1 + seed % 3, sizes.sum()))
+    dense[pattern.entries] = rng.normal(size=pattern.length)
+    dense += dense.T + 300 * np.eye(len(dense))
+    for some in sizes, rng.integers(1, sizes + 1):
+        kept = np.concatenate([np.arange(n) < m for n, m in zip(sizes, some, strict=True)])
+        expected = np.zeros(loads.shape)
+        expected[:, kept] = np.linalg.solve(dense[kept][:, kept], loads[:, kept].T).T
+        with compiled(native):
+            factor = Cholesky(pattern, some)
+        assert np.allclose(
+            factor(dense[pattern.entries], lambda: None)(loads), expected, atol=1e-12
+        )
+        with pytest.raises(np.linalg.LinAlgError):
+            factor(-dense[pattern.entries], lambda: None)
+
+
+TWINNED = {
+    "rod": lambda: ff.Heat(
+        ff.Interval(0, 1), 1, lambda x: 1 + x[:, 0], boundary=ff.Robin(2, 0), initial=1, duration=1
+    ),
+    "periodic": lambda: ff.Diffusion(
+        SQUARE,
+        ff.FieldAligned(lambda x: 1 + x * [0, 1], 30.0),
+        lambda x: np.sin(2 * np.pi * x[:, 0]),
+        boundary={"xmin": ff.Periodic(), "xmax": ff.Periodic(), "rest": ff.Dirichlet(0)},
+    ),
+    "hole": lambda: ff.Diffusion(
+        ff.Polygon([(0, 0), (2, 0), (2, 1), (1.9, 1)]) - ff.Disk([1.6, 0.3], 0.1),
+        1,
+        1,
+        boundary=ff.Robin(3, 1),
+    ),
+    "ball": lambda: ff.Diffusion(AWKWARD["ball"], 1, 1, boundary=ff.Robin(1, 0)),
+}
+
+
+@pytest.mark.parametrize("name", TWINNED)
+def test_the_extension_and_its_twins_give_one_solution(name):
+    problem, found = TWINNED[name](), []
+    at = (problem.layout.sample(50), *[np.full(50, 0.1)] * (problem.duration is not None))
+    for native in (True, False):
+        with compiled(native):
+            solution = ff.solve(problem, 3e-2)
+            found.append(np.c_[solution(*at), solution.flux(*at)])
+    assert np.allclose(*found, atol=1e-7 * abs(found[0]).max())
 
 
 def random_tree(rng, d, splits):
@@ -82,7 +125,7 @@ def test_a_tree_conforms_to_boxes(d):
 def forms(problem, tol=1e-4):
     solver = Solver(problem, tol, Deadline(np.inf))
     plan = solver.first_plan(0)
-    return solver, plan.space, *(solver.scheme.form(plan, coarse) for coarse in (False, True))
+    return solver, plan.space, (fine := solver.scheme.form(plan)), solver.scheme.coarse(fine)
 
 
 AWKWARD = {
@@ -103,7 +146,7 @@ def test_the_form_is_symmetric_definite_and_the_matrix_is_its_own(name):
     loads = -form.residual(jets, state.conduction.capped.stress(jets), None)
     energies = u @ loads.T
     assert np.allclose(energies, energies.T, atol=1e-10 * energies.max())
-    factors = Factors(form, assemble(form, state.conduction.capped, state.data.h, None))
+    factors = Factors(form, assemble(form, state.conduction, state.data.h, None))
     assert np.allclose(factors.solve(loads) @ loads.T, energies, atol=1e-6 * energies.max())
 
 

@@ -42,6 +42,14 @@ class Datum(NamedTuple):
     timed: bool
     regions: list[int]
     sides: list[str]
+    dimension: int
+
+    @property
+    def stepwise(self) -> bool:
+        """Whether it is constant on each box of a grid, and for all time."""
+        grid = self.value
+        steady = isinstance(grid, Gridded) and not grid.time and len(grid.lo) == self.dimension
+        return steady and bool(self.regions) and grid.method in ("nearest", "cells")
 
     def __call__(self, x: Array, t: Array | None, u: float) -> Array:
         """Its values [N]; for vectors and matrices, a mix of the entries in which none cancel."""
@@ -126,7 +134,9 @@ def data_of(problem: Problem) -> Iterator[Datum]:
     for (key, name), (regions, sides) in places.items():
         value = values[key, name]
         timed = bool(sides) or name == "source" or isinstance(value, Nonlinear)
-        yield Datum(value, name, timed and isinstance(problem, Heat), regions, sides)
+        yield Datum(
+            value, name, timed and isinstance(problem, Heat), regions, sides, problem.dimension
+        )
 
 
 class _Surveyor:
@@ -171,10 +181,9 @@ class _Surveyor:
         )
 
     def add(self, datum: Datum) -> None:
-        layout, grid = self.problem.layout, datum.value
-        steady = isinstance(grid, Gridded) and not grid.time and len(grid.lo) == len(layout.reach)
-        if steady and datum.regions and (steps := grid.steps()) is not None:
-            self.boxes.append(steps)
+        layout = self.problem.layout
+        if datum.stepwise:
+            self.boxes.append(datum.value.steps())
             return
         places = [*charts.walls(layout, datum.sides)] or [charts.interior(layout, datum.regions)]
         total = sum(chart.measure for chart in places)
