@@ -6,8 +6,9 @@ INSTALLED := .venv/installed
 NATIVE := $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD := pyproject.toml setup.py constraints.txt $(filter csrc/%,$(NATIVE)) $(BIN)/pip
 RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
-# A process a core is faster than threads. The tests of threading set their own number.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --dist=loadfile
+# A process a core is faster than threads. The tests of threading set their own number,
+# and their idle threads must not spin on a core that another process needs.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --dist=loadfile
 
 .PHONY: demo test test-slow benchmark lint format fused
 

@@ -102,7 +102,7 @@ class Arguments {
 
   // `tensors` holds each weight, followed by its bias if it has one; `wanted` has a flag for each.
   Network<T> network(const py::sequence& tensors, const std::vector<int>& activations,
-                     const std::vector<bool>& wanted, bool may_end_activated = false) {
+                     const std::vector<bool>& wanted) {
     require(wanted.size() == tensors.size(), "wanted", "have a flag for each parameter");
     Index parameters = 0;
     for (std::size_t i = 0; i < wanted.size(); ++i) {
@@ -122,9 +122,8 @@ class Arguments {
           {weight, nullptr, int(n[1]), int(n[0]), Activation::none, place(n[0] * n[1]), -1});
     }
     require(!layers_.empty(), "parameters", "hold a weight");
-    require(activations.size() + 1 == layers_.size() ||
-                (may_end_activated && activations.size() == layers_.size()),
-            "activations", "have a code for each hidden layer");
+    require(activations.size() + 1 == layers_.size(), "activations",
+            "have a code for each hidden layer");
     for (std::size_t i = 0; i < activations.size(); ++i) {
       require(0 <= activations[i] && activations[i] < int(Activation::none), "activations",
               "hold known codes");

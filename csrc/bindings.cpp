@@ -107,7 +107,7 @@ void call(const Target& target, py::handle like, Body&& body) {
 void jet_forward(const Target& target, const py::sequence& parameters, const Codes& activations,
                  py::handle streams, py::handle coefficients, const Codes& plan, py::handle out) {
   call(target, out, [&](auto in, auto& kernels, auto launch) {
-    const auto net = in.network(parameters, activations, Flags(parameters.size()), true);
+    const auto net = in.network(parameters, activations, Flags(parameters.size()));
     const auto seeds = in.seeds(streams, coefficients, plan);
     launch(kernels.jet_forward, net, seeds,
            in.array(out, "out", {seeds.points, seeds.count, in.outputs()}));

@@ -69,7 +69,7 @@ struct Context {
 // Errors are C++ exceptions.
 template <class T>
 struct Kernels {
-  // out [points, count, outputs]. Only here may the last layer have an activation.
+  // out [points, count, outputs].
   void (*jet_forward)(const Context&, const Network<T>&, const Seeds<T>&, T* out);
 
   // The gradient [P] of Σ cotangent·out and, unless null, its gradient in the seeds' streams.

@@ -2,7 +2,6 @@
 // It keeps no state and waits for nothing, so a graph can capture it.
 #include <vector>
 
-#include "features.cuh"
 #include "hopper/plan.cuh"
 #include "interpreter.cuh"
 #include "parameters.cuh"
@@ -179,12 +178,6 @@ class Call {
 
 template <class T, Cores kCores>
 void jet_forward(const Context& context, const Network<T>& net, const Seeds<T>& seeds, T* out) {
-  if (net.depth == 1) {
-    Features<T> job{net.layers[0], seeds.streams, seeds.coefficients, out,
-                    seeds.points,  seeds.count,   seeds.terms,        {}};
-    copy_terms(seeds, job.terms);
-    return Device(context).launch_over(features<T>, job, seeds.points * job.layer.outputs);
-  }
   Call<T, kCores> call(context, net, Operation::jet_forward);
   call.job.out = out;
   const Batch<T> batch{seeds, nullptr, nullptr, 0};

@@ -33,13 +33,13 @@ inline void require(bool condition, const char* limit) {
     throw std::invalid_argument(std::string("the CUDA kernels take at most ") + limit);
 }
 
-// A network that has one layer, or ends in an activation, gets the identity for a last layer.
+// A network of one layer gets the identity for a last layer.
 template <class T>
 Shape shape_of(const Network<T>& net) {
   const Layer<T>& end = net.layers[net.depth - 1];
   const Layer<T> identity{nullptr, nullptr, end.outputs, end.outputs, Activation::none, -1, -1};
   Shape shape{};
-  shape.depth = net.depth + (net.depth == 1 || end.activation != Activation::none);
+  shape.depth = std::max(net.depth, 2);
   require(shape.depth <= kMostLayers, "100 layers");
   for (int l = 0; l < shape.depth; ++l) {
     const Layer<T>& layer = l < net.depth ? net.layers[l] : identity;

@@ -202,11 +202,10 @@ def _results(
     def blank(like: Tensor) -> Tensor:
         return torch.full(like.shape, torch.nan, dtype=dtype, device=device)
 
-    first = layers.weights[0], layers.biases[0], layers.activations[0]
-    streams = reference.features(*first, batch.seeds)
+    streams = reference.jet_forward(layers, batch.seeds)
     out = blank(streams)
-    native.jet_forward(target, tensors[:2], layers.codes[:1], *rows[:2], plan, out)
-    yield "first layer", out, streams
+    native.jet_forward(target, tensors, layers.codes, *rows[:2], plan, out)
+    yield "jet", out, streams
 
     r, matrix = reference.jacobian(layers, batch, wanted)
     got = blank(r), blank(matrix)

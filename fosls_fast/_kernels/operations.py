@@ -9,10 +9,10 @@ from . import cuda, ops, reference
 from .autograd import JetForward, LossAndGradient, apply, flatten, take_apart
 from .backend import is_fused
 from .batch import Batch, Seeds
-from .network import Layers, activation_code
+from .network import Layers
 
 
-def _check_seeds(layers: Layers, seeds: Seeds, *activations: str) -> None:
+def _check_seeds(layers: Layers, seeds: Seeds) -> None:
     streams = seeds.streams
     if streams.shape[2] != layers.inputs:
         raise ValueError(
@@ -25,7 +25,7 @@ def _check_seeds(layers: Layers, seeds: Seeds, *activations: str) -> None:
             f"{streams.device}; move one of them with .to(...)"
         )
     if seeds.products:
-        require_smooth(layers.activations + activations)
+        require_smooth(layers.activations)
 
 
 def require_smooth(activations: Sequence[str]) -> None:
@@ -71,17 +71,6 @@ def jet_forward_apart(layers: Layers, seeds: Seeds, backend: str) -> tuple[Tenso
         return take_apart(jet_forward(layers, seeds, backend), seeds.first)
     inputs = seeds.coefficients, seeds.streams, *layers.tensors
     return apply(JetForward, True, layers.codes, seeds.plan, *inputs)
-
-
-def features(
-    weight: Tensor, bias: Tensor | None, activation: str, seeds: Seeds, backend: str = "auto"
-) -> Tensor:
-    """The streams [N, S, M] of one activated layer with `weight` [M, D]. No autograd."""
-    layers, codes = Layers([weight], [bias], []), [activation_code(activation)]
-    _check_seeds(layers, seeds, activation)
-    if not _is_fused(backend, layers, seeds):
-        return reference.features(weight, bias, activation, seeds)
-    return ops.features(layers.tensors, codes, seeds.streams, seeds.coefficients, seeds.plan)
 
 
 def loss_and_gradient(layers: Layers, batches: Sequence[Batch], backend: str = "auto") -> Tensor:

@@ -59,24 +59,23 @@ def _new_jet_forward(parameters: Tensors, activations: Codes, streams: Tensor, *
     return streams.new_empty(*streams.shape[:2], parameters[-1].shape[0])
 
 
-def _jet_forward(
+@_op(
+    "jet_forward(Tensor[] parameters, int[] activations, Tensor streams, Tensor? coefficients, "
+    "int[] plan) -> Tensor",
+    _new_jet_forward,
+    differentiable=True,
+)
+def jet_forward(
     parameters: Tensors,
     activations: Codes,
     streams: Tensor,
     coefficients: Tensor | None,
     plan: Codes,
 ) -> Tensor:
-    """The output jet. `features` has an activation for its last layer too."""
+    """The output jet."""
     out = _new_jet_forward(parameters, activations, streams)
     native.jet_forward(target(out), parameters, activations, streams, coefficients, plan, out)
     return out
-
-
-_JET = "(Tensor[] parameters, int[] activations, Tensor streams, Tensor? coefficients, int[] plan)"
-jet_forward = _op(f"jet_forward{_JET} -> Tensor", _new_jet_forward, differentiable=True)(
-    _jet_forward
-)
-features = _op(f"features{_JET} -> Tensor", _new_jet_forward)(_jet_forward)
 
 
 def _new_jet_backward(

@@ -65,11 +65,6 @@ def jet_forward(layers: Layers, seeds: Seeds) -> Tensor:
 
 
 @torch.no_grad()
-def features(weight: Tensor, bias: Tensor | None, activation: str, seeds: Seeds) -> Tensor:
-    return _activate(_linear(seeds.streams, weight, bias), activation, seeds)
-
-
-@torch.no_grad()
 def residuals(layers: Layers, batch: Batch) -> Tensor:
     return batch.rows(jet_forward(layers, batch.seeds))
 

@@ -1,4 +1,4 @@
-"""The real CUDA source and its Python glue, on host threads: see shim/shim.h."""
+"""The real CUDA source and its Python glue, on the host: see shim/shim.h."""
 
 import ctypes
 import importlib.util
@@ -15,7 +15,7 @@ from fosls_fast._kernels import backend, cuda, ops
 
 ROOT = Path(__file__).resolve().parents[2]
 SHIM = ROOT / "tests" / "cuda" / "shim"
-ON_SHIM = ["-O1", "-Wno-unknown-pragmas", "-include", SHIM / "shim.h", f"-I{ROOT}/csrc/cuda"]
+ON_SHIM = ["-Wno-unknown-pragmas", "-include", SHIM / "shim.h", f"-I{ROOT}/csrc/cuda"]
 
 
 class Launch(ctypes.Structure):
@@ -45,7 +45,7 @@ def compile_on_host(output, *options):
 @pytest.fixture(scope="session", params=["address,undefined", "thread"])
 def sanitized(request, tmp_path_factory):
     """shim/driver.cpp under each sanitizer."""
-    options = f"-fsanitize={request.param}", "-fno-sanitize-recover=all", "-g1"
+    options = f"-fsanitize={request.param}", "-fno-sanitize-recover=all", "-g1", "-Og"
     program = tmp_path_factory.mktemp("sanitized") / "driver"
     return compile_on_host(program, *options, *ON_SHIM, SHIM / "driver.cpp")
 
@@ -66,7 +66,10 @@ def emulated_extension(tmp_path_factory):
         ],
         *[f"-D{name}_backend=cuda_fma_backend" for name in ("baseline", "avx2", "avx512")],
         ROOT / "csrc" / "bindings.cpp",
-        *[compile_on_host(folder / f"{s.stem}.o", "-c", *ON_SHIM, "-xc++", s) for s in sources],
+        *[
+            compile_on_host(folder / f"{s.stem}.o", "-c", "-O1", *ON_SHIM, "-xc++", s)
+            for s in sources
+        ],
         "-ldl",
     )
     spec = importlib.util.spec_from_file_location("emulated._native", library)

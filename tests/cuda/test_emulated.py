@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import torch
 
-from fosls_fast._kernels import MLP, Batch, Layers, Seeds, features, jet_forward, loss_and_gradient
+from fosls_fast._kernels import MLP, Batch, Layers, Seeds, jet_forward, loss_and_gradient
 from fosls_fast._kernels.network import ACTIVATIONS
 
 from ..kernels import test_tracing
@@ -14,7 +14,6 @@ from ..kernels.test_operations import check
 from ..kernels.truth import (
     assert_agree,
     gradient,
-    nested_jet_forward,
     nested_rows,
     random_batch,
     random_case,
@@ -147,13 +146,13 @@ def test_many_batches_and_tiles_repeat_bit_for_bit(dtype):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_features(trusted, activation):
-    exact = shaped_case([3, 37], 130, second=int(activation != "relu")).to(F64)
-    cases = exact.to(F32), exact.to(F64)
-    exact.net.append(ACTIVATIONS[activation]())
-    for case in cases:
-        out = features(*case.layers.parameters, activation, case.batch.seeds, "fused")
-        assert_agree(out, nested_jet_forward(exact.net, exact.batch.seeds))
+def test_each_activation(trusted, activation):
+    for dtype in (F32, F64):
+        check(
+            shaped_case([3, 37, 2], 30, activation, second=int(activation != "relu")),
+            dtype,
+            "fused",
+        )
 
 
 def long_sum_error(terms):

@@ -81,7 +81,7 @@ def test_programs_have_a_trial_of_their_own(gpu, dtype):
 
 def test_a_card_that_does_nothing_is_refused(gpu):
     gpu.card.idle = True
-    assert "first layer was off by nan" in gpu.cards.obstacle(CPU, F64)
+    assert "jet was off by nan" in gpu.cards.obstacle(CPU, F64)
 
 
 def test_a_card_that_cannot_launch_is_refused(gpu):

@@ -63,7 +63,7 @@ def test_a_compile_error_fails_the_install(project, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer runtime")
 def test_clean_under_address_sanitizer(project):
-    flags = "-fsanitize=address"
+    flags = "-fsanitize=address -Og"  # which compiles four times as fast as -O2
     build = ["setup.py", "build_ext", "--inplace"]
     built = python(project, *build, CXX="g++", CXXFLAGS=flags, LDFLAGS=flags)
     assert built.returncode == 0, built.stdout

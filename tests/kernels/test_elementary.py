@@ -1,4 +1,4 @@
-"""The vector functions, seen through a layer with one unit of weight 1."""
+"""The vector functions, seen through a network with one hidden unit and weights of 1."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from fosls_fast._kernels import Seeds, backend, features
+from fosls_fast._kernels import Layers, Seeds, backend, jet_forward
 from fosls_fast._kernels.network import ACTIVATIONS
 
 from .truth import CARDS
@@ -26,7 +26,8 @@ FUNCTIONS = {
 
 
 def evaluate(activation, z, engine):
-    return features(z.new_ones(1, 1), None, activation, Seeds.axes(z[:, None]), engine)[:, :, 0]
+    layers = Layers([z.new_ones(1, 1)] * 2, [None] * 2, [activation])
+    return jet_forward(layers, Seeds.axes(z[:, None]), engine)[:, :, 0]
 
 
 @functools.cache

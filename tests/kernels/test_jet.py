@@ -179,7 +179,6 @@ def test_opcheck(dtype):
     seeds = rows[0].clone().requires_grad_(), rows[1], plan
     for op, arguments in [
         (ops.jet_forward, (tensors, codes, *seeds)),
-        (ops.features, (tensors[:2], codes, *seeds)),
         (
             ops.jet_backward,
             (tensors, codes, wanted, True, *seeds, torch.randn(7, 4, 3, dtype=dtype)),

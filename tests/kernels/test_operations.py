@@ -10,7 +10,6 @@ from fosls_fast._kernels import (
     MLP,
     Batch,
     Seeds,
-    features,
     gram,
     jacobian,
     jet_forward,
@@ -149,13 +148,8 @@ def test_float32_sums_stay_accurate_over_many_points():
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_features(activation, dtype, engine):
-    source = shaped_case([3, 37], 50, second=int(activation != "relu"))
-    case, exact = source.to(dtype), source.to(torch.float64)
-    out = features(*case.layers.parameters, activation, case.batch.seeds, engine)
-    exact.net.append(ACTIVATIONS[activation]())
-    assert not out.requires_grad
-    assert_agree(out, nested_jet_forward(exact.net, exact.batch.seeds))
+def test_each_activation(activation, dtype, engine):
+    check(shaped_case([3, 37, 2], 50, activation, second=int(activation != "relu")), dtype, engine)
 
 
 @pytest.mark.parametrize(

@@ -40,13 +40,14 @@ def test_more_random_modules_and_residuals(seed):
 
 @pytest.mark.parametrize("threads", [2, 5])
 def test_threads_repeat_bit_for_bit(threads, dtype, set_threads):
-    set_threads(threads)
     pinn = PINNS["N9"](0.2)
     loss, exact = pinn.loss(), copy.deepcopy(pinn.net).double()
+    truth = gradient(pinn.loss(backend="reference")(exact), [*exact.parameters()])
     net = pinn.net.to(dtype)
+    set_threads(threads)
     first, again = (gradient(loss(net), [*net.parameters()]) for _ in range(2))
     assert torch.equal(first, again)
-    assert_agree(first, gradient(pinn.loss(backend="reference")(exact), [*exact.parameters()]))
+    assert_agree(first, truth)
 
 
 def test_float32_sums_stay_accurate_over_many_points():

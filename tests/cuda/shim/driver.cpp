@@ -85,7 +85,6 @@ bool run(const Kernels<T>& kernels, bool tf32, int points, int count, std::vecto
 
   std::deque<std::vector<char>> workspaces;
   const Context context{allocate, &workspaces, 1, nullptr, 0, nullptr, tf32};
-  kernels.jet_forward(context, {net.layers, 1, 0}, seeds, output(points * count * widths[1]));
   kernels.jet_forward(context, net, seeds, output(points * count * out));
   kernels.jet_backward(context, net, seeds, input(points * count * out), output(parameters),
                        output(points * count * in));

@@ -12,7 +12,7 @@ struct Offer {
 // Each lane makes an offer, and gets those of the four lanes named.
 SHIM_UNSEEN inline void trade(const Offer& mine, const unsigned (&lanes)[4], Offer (&theirs)[4]) {
   Warp& warp = block->warps[threadIdx.x / 32];
-  const unsigned turn = exchanges++ % 2, lane = threadIdx.x % 32;
+  const unsigned turn = self->exchanges++ % 2, lane = threadIdx.x % 32;
   for (int i = 0; i < 4; ++i) warp.lanes[turn][lane][i] = mine.four[i];
   warp.places[turn][lane] = mine.place;
   meet(warp);

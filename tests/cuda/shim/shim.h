@@ -1,25 +1,23 @@
-// Runs CUDA source on the host, a thread for each CUDA thread. It stands in for the CUDA runtime
+// Runs CUDA source on the host, a fiber for each CUDA thread. It stands in for the CUDA runtime
 // and for both files ptx.cuh; the compiler includes it ahead of the real kernels.
 //
 // It is stricter than a card where that finds faults: shared memory starts as NaN and has exactly
 // the size asked for, asynchronous copies land as late as they may, launches are held to the card's
-// limits, and two blocks run at once.
+// limits, and nothing orders neighbouring blocks.
 #pragma once
 #define FOSLS_PTX_CUH
 #define FOSLS_HOPPER_PTX_CUH
 #define FOSLS_HOPPER
-
-#include <pthread.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <map>
-#include <thread>
 #include <utility>
 #include <vector>
+
+#include "fibers.h"
 
 #define __device__
 #define __global__
@@ -45,7 +43,7 @@ struct alignas(16) double2 {
   double x, y;
 };
 
-inline thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 inline unsigned __float_as_uint(float x) {
   unsigned bits;
@@ -87,17 +85,24 @@ struct Warp {
   unsigned arrivals = 0;
 };
 
-struct Block {
-  // Used in turn. With one, the thread sanitizer would take a fast thread's next arrival to come
-  // before a slow thread's departure, and miss the races between them.
-  pthread_barrier_t barriers[2];
-  std::vector<Warp> warps;
-  std::vector<char> memory;
+struct Thread {
+  Fiber fiber;
+  unsigned exchanges = 0, meetings = 0;
+  std::vector<std::pair<void*, const void*>> copies;
 };
 
-inline thread_local Block* block;
-inline thread_local unsigned exchanges, meetings;
-inline thread_local std::vector<std::pair<void*, const void*>> copies;
+struct Block {
+  std::vector<Thread> threads;
+  std::vector<Warp> warps;
+  std::vector<char> memory;
+  unsigned arrivals = 0, finished = 0;
+  // Used in turn. With one, the thread sanitizer would take a fast thread's next arrival to come
+  // before a slow thread's departure, and miss the races between them.
+  long barriers[2];
+};
+
+inline Block* block;
+inline Thread* self;
 inline std::map<const void*, int> granted;
 
 inline float truncate(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000u); }
@@ -112,19 +117,24 @@ inline void assign(float& to, double sum) {
 
 inline void assign(double& to, double sum) { to = sum; }
 
-// The thread sanitizer must not see the exchanges within a warp: on a card they order no access to
-// memory.
-#define SHIM_UNSEEN __attribute__((no_sanitize_thread, noinline))
+SHIM_UNSEEN inline void yield_to(unsigned thread) {
+  const unsigned own = blockIdx.x, before = threadIdx.x;
+  threadIdx.x = thread, self += int(thread) - int(before);
+  switch_to(self->fiber);
+  blockIdx.x = own;
+}
 
+// On a card, the exchanges within a warp order no access to memory.
 SHIM_UNSEEN inline void meet(Warp& warp) {
-  __atomic_add_fetch(&warp.arrivals, 1, __ATOMIC_SEQ_CST);
-  while (__atomic_load_n(&warp.arrivals, __ATOMIC_SEQ_CST) < 32 * exchanges) sched_yield();
+  warp.arrivals += 1;
+  while (warp.arrivals < 32 * self->exchanges)
+    yield_to((threadIdx.x & ~31) | (threadIdx.x + 1) % 32);
 }
 
 // The fragments are those of "Matrix Fragments for mma.m16n8k8" in the PTX ISA.
 template <class T>
 SHIM_UNSEEN void multiply(double (&sums)[4][4], const T (&a)[4], const T (&b)[4][2], Warp& warp) {
-  const int group = threadIdx.x % 32 >> 2, thread = threadIdx.x % 4, turn = exchanges++ % 2;
+  const int group = threadIdx.x % 32 >> 2, thread = threadIdx.x % 4, turn = self->exchanges++ % 2;
   for (int i = 0; i < 4; ++i) {
     warp.a[turn][i % 2 ? group + 8 : group][i < 2 ? thread : thread + 4] = truncate(a[i]);
     warp.b[turn][i][thread][group] = truncate(b[i][0]);
@@ -141,7 +151,62 @@ SHIM_UNSEEN void multiply(double (&sums)[4][4], const T (&a)[4], const T (&b)[4]
 
 }  // namespace shim
 
-inline void __syncthreads() { pthread_barrier_wait(&shim::block->barriers[shim::meetings++ % 2]); }
+SHIM_UNSEEN inline void __syncthreads() {
+  using namespace shim;
+  [[maybe_unused]] long* const barrier = block->barriers + self->meetings++ % 2;
+  (void)SHIM_TSAN(release(barrier));
+  block->arrivals += 1;
+  while (block->arrivals < blockDim.x * self->meetings) yield_to((threadIdx.x + 1) % blockDim.x);
+  (void)SHIM_TSAN(acquire(barrier));
+}
+
+namespace shim {
+
+SHIM_UNSEEN inline bool take_block(unsigned number) { return (blockIdx.x = number) < gridDim.x; }
+
+// Lets the block's other threads end too, and then returns to the host.
+SHIM_UNSEEN inline void finish(Fiber& host) {
+  (void)SHIM_TSAN(release(&host));
+  block->finished += 1;
+  while (block->finished < blockDim.x) yield_to((threadIdx.x + 1) % blockDim.x);
+  switch_to(host);
+}
+
+SHIM_UNSEEN inline void start(Block& next) {
+  block = &next, self = next.threads.data(), threadIdx.x = 0, yield_to(0);
+}
+
+// One set of threads takes the even blocks, and then another the odd ones.
+inline void launch(unsigned count, unsigned threads, std::size_t bytes,
+                   const std::function<void()>& kernel) {
+  Fiber host{{}, SHIM_TSAN(get_current_fiber()), {}, true};
+  std::vector<Block> blocks(std::min(count, 2u));
+  running = &host, blockDim = threads, gridDim = count;
+  work = [&] {
+    for (unsigned number = block - blocks.data(); take_block(number); number += 2) {
+      kernel();
+      if (!bytes) continue;
+      __syncthreads();
+      if (threadIdx.x == 0) std::memset(block->memory.data(), 0xff, bytes);
+      __syncthreads();
+    }
+    finish(host);
+  };
+  std::size_t stack = 0;
+  for (Block& each : blocks) {
+    each.threads.resize(threads), each.warps.resize(threads / 32);
+    each.memory.assign(bytes, char(0xff));
+    for (Thread& thread : each.threads) prepare(thread.fiber, stack++);
+  }
+  for (Block& each : blocks) start(each);
+  (void)SHIM_TSAN(acquire(&host));
+  for (Block& each : blocks) {
+    for ([[maybe_unused]] Thread& thread : each.threads)
+      (void)SHIM_TSAN(destroy_fiber(thread.fiber.identity));
+  }
+}
+
+}  // namespace shim
 
 // Not atomic, so that the thread sanitizer reports any sum whose order is left open.
 template <class T>
@@ -178,12 +243,12 @@ inline void store_vector(double* to, double x, double y) {
 
 inline void start_copy(void* to, const void* from) {
   std::memset(to, 0xff, 16);
-  shim::copies.emplace_back(to, from);
+  shim::self->copies.emplace_back(to, from);
 }
 
 inline void await_copies() {
-  for (const auto& [to, from] : shim::copies) std::memcpy(to, from, 16);
-  shim::copies.clear();
+  for (const auto& [to, from] : shim::self->copies) std::memcpy(to, from, 16);
+  shim::self->copies.clear();
 }
 
 }  // namespace fosls::cuda
@@ -240,28 +305,6 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   card.launches += 1;
   if (card.idle) return cudaSuccess;
 
-  std::vector<shim::Block> blocks(std::min(grid.x, 2u));
-  const auto run = [&](unsigned first, unsigned thread) {
-    shim::block = &blocks[first];
-    threadIdx = thread, blockDim = threads, gridDim = grid;
-    for (blockIdx = first; blockIdx.x < grid.x; blockIdx.x += blocks.size()) {
-      kernel(arguments);
-      if (!bytes) continue;
-      __syncthreads();
-      if (thread == 0) std::memset(shim::block->memory.data(), 0xff, bytes);
-      __syncthreads();
-    }
-  };
-  std::vector<std::thread> pool;
-  for (unsigned i = 0; i < blocks.size(); ++i) {
-    for (auto& barrier : blocks[i].barriers) pthread_barrier_init(&barrier, nullptr, threads.x);
-    blocks[i].warps.resize(threads.x / 32);
-    blocks[i].memory.assign(bytes, char(0xff));
-    for (unsigned thread = 0; thread < threads.x; ++thread) pool.emplace_back(run, i, thread);
-  }
-  for (std::thread& thread : pool) thread.join();
-  for (shim::Block& block : blocks) {
-    for (auto& barrier : block.barriers) pthread_barrier_destroy(&barrier);
-  }
+  shim::launch(grid.x, threads.x, bytes, [&] { kernel(arguments); });
   return cudaSuccess;
 }
