@@ -20,7 +20,7 @@ from setuptools.command.build_py import build_py
 SOURCES = Path(__file__).resolve().parent / "csrc"
 FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", f"-I{SOURCES}"]
 # Contraction into FMAs is the only liberty taken with floating point.
-KERNEL_FLAGS = ["-O2", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
+KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
@@ -140,11 +140,11 @@ def find_cuda(compiler: list[str]) -> tuple[list[str], list[str], list[str]] | N
 
 def compile_commands(compiler: list[str]) -> dict[str, list[str]]:
     """The command that compiles each object file, but for its output."""
-    common = [*compiler, *FLAGS, *from_environment("CXXFLAGS")]
+    common = [*compiler, *FLAGS, "-O2", *from_environment("CXXFLAGS")]
     includes = [
         f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))
     ]
-    commands = {"bindings.o": [*common, "-O2", *includes, str(SOURCES / "bindings.cpp")]}
+    commands = {"bindings.o": [*common, *includes, str(SOURCES / "bindings.cpp")]}
     for name, flags in INSTRUCTION_SETS.items():
         kernels = [f"-DFOSLS_BACKEND={name}_backend", str(SOURCES / "cpu" / "backend.cpp")]
         commands[f"{name}.o"] = [*common, *KERNEL_FLAGS, *flags, *kernels]

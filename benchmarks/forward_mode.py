@@ -22,7 +22,7 @@ def source(outputs, columns):
 
     With `columns`, each layer is held as [units, N].
     """
-    with mock.patch.object(calculus, "_collapse", lambda roots, markers: roots):
+    with mock.patch.object(calculus, "_collapse", lambda roots, *_: roots):
         roots = schedule.primitive(calculus.differentiate(outputs))
     names, lines = {}, ["def f(xp, nn, inputs, uniforms):"]
     for node in graph.ordered(roots):

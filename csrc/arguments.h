@@ -192,14 +192,46 @@ class Arguments {
     Index size = 0;
     if (program.sums) all.sums = flat(sums, "sums", size);
     require(size >= program.sums, "sums", "hold all that the program adds to");
-    if (image.is_none()) return all;
-    all.image = flat(image, "image", size);
-    require(size * Index{sizeof(T)} == program.image_size() && std::uintptr_t(all.image) % 16 == 0,
-            "image", "be an aligned copy of the program's");
+    all.image = copy_of(program, image);
     return all;
   }
 
+  // From a program that is one map of one unit, with no temporaries.
+  Formula<T> formula(const Program& program, const Seeds<T>& seeds, py::handle data, py::handle out,
+                     py::handle image) {
+    const std::vector<Step>& steps = program.steps;
+    require(steps.size() == 1 && steps[0].action == Action::map && steps[0].width == 1 &&
+                steps[0].count > 0 && program.temporaries == 0,
+            "a formula", "be one map of one unit, with no temporaries");
+    Index n[2], m[2];
+    const T* given = input(data, "data", {seeds.points, kAny}, n);
+    T* const extra = array(out, "out", {seeds.points, kAny}, m);
+    require(2 * Index{seeds.count} * outputs() + n[1] + 1 + m[1] <= program.rows, "a formula",
+            "have rows for the jet, its data and its results");
+    const char* const copy = copy_of(program, image);
+    const auto* code = copy ? reinterpret_cast<const Instruction*>(copy + program.instructions_at())
+                            : program.instructions.data();
+    return {code + steps[0].first,
+            steps[0].count,
+            int(program.rows),
+            given,
+            extra,
+            int(n[1]),
+            int(m[1])};
+  }
+
  private:
+  // A program's image on the device, which a CPU does without.
+  const char* copy_of(const Program& program, py::handle image) {
+    require(!image.is_none() || device_type_ == kCpu, "image", "be given on a GPU");
+    if (image.is_none()) return nullptr;
+    Index size;
+    const T* const copy = flat(image, "image", size);
+    require(size * Index{sizeof(T)} == program.image_size() && std::uintptr_t(copy) % 16 == 0,
+            "image", "be an aligned copy of the program's");
+    return reinterpret_cast<const char*>(copy);
+  }
+
   static py::object dense(const py::object& tensor) {
     return is_contiguous(view(tensor, "an argument")) ? tensor : tensor.attr("contiguous")();
   }

@@ -145,6 +145,19 @@ void loss_and_gradient(const Target& target, const py::sequence& parameters,
   });
 }
 
+void formula_and_gradient(const Target& target, const py::sequence& parameters,
+                          const Codes& activations, const Flags& wanted, py::handle streams,
+                          py::handle coefficients, const Codes& plan, const Program& program,
+                          py::handle image, py::handle data, py::handle out, py::handle loss,
+                          py::handle gradient) {
+  call(target, loss, [&](auto in, auto& kernels, auto launch) {
+    const auto net = in.network(parameters, activations, wanted);
+    const auto seeds = in.seeds(streams, coefficients, plan);
+    launch(kernels.formula_and_gradient, net, seeds, in.formula(program, seeds, data, out, image),
+           in.array(loss, "loss", {}), in.array(gradient, "gradient", {net.parameters}));
+  });
+}
+
 void jacobian(const Target& target, const py::sequence& parameters, const Codes& activations,
               const Flags& wanted, const py::sequence& tensors, const Codes& plan, py::handle r,
               py::handle matrix) {
@@ -189,6 +202,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("jet_forward", &jet_forward);
   module.def("jet_backward", &jet_backward);
   module.def("loss_and_gradient", &loss_and_gradient);
+  module.def("formula_and_gradient", &formula_and_gradient);
   module.def("jacobian", &jacobian);
   module.def("gram", &gram);
   py::class_<Program>(module, "Program", py::module_local())

@@ -47,6 +47,18 @@ struct Batch {
   int rows;    // may be 0
 };
 
+// A loss of any form, as instructions that run at each point between the sweeps. Its rows begin
+// with the output jet [count, outputs] and the point's data. Then come its results: the loss's
+// gradient in the jet, the loss, and `extra` numbers more.
+template <class T>
+struct Formula {
+  const Instruction* code;  // on the back end's device; every operand is a row
+  int length, rows;
+  const T* data;  // [points, given]
+  T* out;         // [points, extra]
+  int given, extra;
+};
+
 // What torch lends a call.
 struct Context {
   // Uninitialised memory on the device, aligned to 64 bytes, that lives until the call returns.
@@ -79,6 +91,10 @@ struct Kernels {
   // The scalar Σ r² over `count` batches, and its gradient [P]. With P = 0 there is no backward.
   void (*loss_and_gradient)(const Context&, const Network<T>&, const Batch<T>* batches, int count,
                             T* loss, T* gradient);
+
+  // The same for the sum of a formula over the points.
+  void (*formula_and_gradient)(const Context&, const Network<T>&, const Seeds<T>&,
+                               const Formula<T>&, T* loss, T* gradient);
 
   // r [points, rows] and its Jacobian [points, rows, P]. With P = 0 there is no backward.
   void (*jacobian)(const Context&, const Network<T>&, const Batch<T>&, T* r, T* matrix);

@@ -23,6 +23,8 @@ class Pass {
 
   bool goes_back() const { return weights_.sweep != Sweep::none; }
 
+  Index room = 0;  // the vectors that `body` needs in `Tile::rows`, beyond the batches' rows
+
   // Calls body(worker, batch) after the forward sweep of each tile, and returns the sum of the
   // workers' losses. `gradient` [P] receives the sum of their gradients.
   template <class Body>
@@ -55,7 +57,7 @@ class Pass {
  private:
   void prepare(const Batch<T>* batches, int count, T* gradient) {
     const Network<T>& net = weights_.net;
-    Capacity capacity;
+    Capacity capacity{0, 0, room};
     Index most_groups = 0;
     double slabs = 0;
     for (const Batch<T>* batch = batches; batch != batches + count; ++batch) {
@@ -162,6 +164,49 @@ void loss_and_gradient(const Context& context, const Network<T>& net, const Batc
   }));
 }
 
+// A row of the formula is one of a program's, which holds a few of the tile's groups.
+template <class T>
+void formula_and_gradient(const Context& context, const Network<T>& net, const Seeds<T>& seeds,
+                          const Formula<T>& formula, T* loss, T* gradient) {
+  using V = Vector<T>;
+  const Batch<T> only{seeds, nullptr, nullptr, 0};
+  const Index size = Index(seeds.count) * net.layers[net.depth - 1].outputs;
+  Pass<T> pass(context, net, Sweep::gradient);
+  pass.room = Index(formula.rows) * kRowVectors + std::max(formula.given, formula.extra);
+  V lane{};
+  for (int i = 0; i < kLanes<T>; ++i) lane[i] = i;
+  *loss = T(pass.run(&only, 1, gradient, [&](auto& worker, auto&) {
+    Tile<T>& tile = worker.tile;
+    V *const rows = tile.rows(), *const dense = rows + Index(formula.rows) * kRowVectors, sum{};
+    for (int first = 0; first < tile.groups(); first += kRowVectors) {
+      for (int j = 0; j < kRowVectors; ++j) {
+        const int g = std::min(first + j, tile.groups() - 1);
+        tile.read(dense, formula.data, g, formula.given);
+        for (Index i = 0; i < size + formula.given; ++i) {
+          rows[i * kRowVectors + j] = i < size ? tile.output(g)[i] : dense[i - size];
+        }
+      }
+      const auto cursor = [&](int operand) {
+        return Cursor<T>{rows + (operand >> 2) * kRowVectors, 0};
+      };
+      run_instructions<T>(formula.code, formula.length, cursor, 1);
+      for (int g = first; g < std::min(first + kRowVectors, tile.groups()); ++g) {
+        const V* const results = rows + (size + formula.given) * kRowVectors + g - first;
+        // The padding's data are zeros, which may have given NaN.
+        const auto result = [&](Index i) {
+          return lane < T(tile.lanes(g)) ? results[i * kRowVectors] : V{};
+        };
+        for (Index i = 0; i < size; ++i) tile.cotangent(g)[i] = result(i);
+        sum += result(size);
+        for (int i = 0; i < formula.extra; ++i) dense[i] = result(size + 1 + i);
+        tile.write(formula.out, dense, g, formula.extra);
+      }
+    }
+    for (int i = 0; i < kLanes<T>; ++i) worker.loss += sum[i];
+    if (pass.goes_back()) worker.gradient.add(tile);
+  }));
+}
+
 template <class T>
 void jacobian(const Context& context, const Network<T>& net, const Batch<T>& batch, T* r,
               T* matrix) {
@@ -182,8 +227,9 @@ void jacobian(const Context& context, const Network<T>& net, const Batch<T>& bat
 }
 
 template <class T>
-constexpr Kernels<T> kKernels{jet_forward<T>, jet_backward<T>, loss_and_gradient<T>,
-                              jacobian<T>,    gram<T>,         run<T>};
+constexpr Kernels<T> kKernels{
+    jet_forward<T>, jet_backward<T>, loss_and_gradient<T>, formula_and_gradient<T>, jacobian<T>,
+    gram<T>,        run<T>};
 
 }  // namespace
 

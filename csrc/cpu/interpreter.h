@@ -47,6 +47,15 @@ struct Loop {
   }
 };
 
+// Runs each instruction on this many rows, which `cursor(operand)` finds.
+template <class T, class Find>
+FOSLS_INLINE void run_instructions(const Instruction* first, int count, Find&& cursor, int rows) {
+  for (const Instruction* i = first; i != first + count; ++i) {
+    kBlocks<Loop, T, int(Op::end), 1>[int(i->op)](T(i->k), cursor(i->to).at,
+                                                  {cursor(i->a), cursor(i->b), cursor(i->c)}, rows);
+  }
+}
+
 template <class T>
 class alignas(64) Interpreter {
   using V = Vector<T>;
@@ -193,10 +202,7 @@ class alignas(64) Interpreter {
           const int mode = operand & 3;
           return Cursor<T>{bases[mode] + (operand >> 2) * kSizes[mode], kSteps[mode]};
         };
-        for (const Instruction* i = first; i != first + step.count; ++i) {
-          kBlocks<Loop, T, int(Op::end), 1>[int(i->op)](
-              T(i->k), cursor(i->to).at, {cursor(i->a), cursor(i->b), cursor(i->c)}, rows);
-        }
+        run_instructions<T>(first, step.count, cursor, rows);
       }
     });
   }

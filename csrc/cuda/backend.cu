@@ -201,6 +201,15 @@ void loss_and_gradient(const Context& context, const Network<T>& net, const Batc
 }
 
 template <class T, Cores kCores>
+void formula_and_gradient(const Context& context, const Network<T>& net, const Seeds<T>& seeds,
+                          const Formula<T>& formula, T* loss, T* gradient) {
+  Call<T, kCores> call(context, net, Operation::loss_and_gradient);
+  call.job.formula = formula;
+  const Batch<T> batch{seeds, nullptr, nullptr, formula.rows};
+  call.run(&batch, 1, loss, gradient);
+}
+
+template <class T, Cores kCores>
 void jacobian(const Context& context, const Network<T>& net, const Batch<T>& batch, T* r,
               T* matrix) {
   Call<T, kCores> call(context, net, Operation::jacobian);
@@ -219,7 +228,6 @@ template <class T, Cores kCores>
 void run(const Context& context, const Program& program, const Operands<T>& operands) {
   require(operands.uniforms.size() <= kMostUniforms, "384 tensors that all points share");
   require(std::max(operands.inputs.size(), operands.outputs.size()) <= kMostArrays, "16 arrays");
-  if (!operands.image) throw std::invalid_argument("a program needs its image on the device");
   if (operands.points == 0) return;
   const Device device(context);
   const Card& card = device.card;
@@ -273,6 +281,7 @@ template <class T, Cores kCores>
 constexpr Kernels<T> kKernels{jet_forward<T, kCores>,
                               jet_backward<T, kCores>,
                               loss_and_gradient<T, kCores>,
+                              formula_and_gradient<T, kCores>,
                               jacobian<T, kCores>,
                               gram<T>,
                               run<T, kCores>};

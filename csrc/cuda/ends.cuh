@@ -2,7 +2,7 @@
 // the cotangent at its output. A tile has a row for each stream of each point.
 #pragma once
 
-#include "pointwise.cuh"
+#include "instruction.cuh"
 
 namespace fosls::cuda {
 
@@ -90,6 +90,10 @@ class Ends {
   // Between the sweeps: the output jet gives way to the gradient in it. Ends on a barrier, if it
   // does anything.
   FOSLS_DEVICE void turn() const {
+    if (job_.formula.code) {
+      apply_formula();
+      return __syncthreads();
+    }
     if (job_.operation == Operation::loss_and_gradient || job_.operation == Operation::jacobian) {
       measure();
       __syncthreads();
@@ -160,6 +164,35 @@ class Ends {
       if (job_.operation == Operation::jacobian) job_.out[at] = r;
       residuals()[i] = job_.operation == Operation::jacobian ? T(1) : 2 * r;
     });
+  }
+
+  // A thread takes a point, and keeps its rows where the residuals would be.
+  FOSLS_DEVICE void apply_formula() const {
+    const Formula<T>& formula = job_.formula;
+    const int outputs = stage(last()).outputs, stride = part_.each;
+    share_range(extent_.points, [&](int p) {
+      T *const rows = residuals() + p, *row = rows, *const jet = out() + p * extent_.count;
+      const auto each_entry = [&](auto&& visit) {
+#pragma unroll 1
+        for (int n = 0, s = 0, o = 0; n < extent_.count * outputs; ++n, row += stride) {
+          visit(jet[o * extent_.thin_stride + s]);
+          if (++o == outputs) o = 0, ++s;
+        }
+      };
+      each_entry([&](T entry) { *row = entry; });
+#pragma unroll 4
+      for (int i = 0; i < formula.given; ++i, row += stride) {
+        *row = formula.data[(start() + p) * formula.given + i];
+      }
+      run_formula(formula.code, formula.length, rows, stride);
+      each_entry([&](T& entry) { entry = *row; });
+      losses(job_)[thread()] += *row;
+#pragma unroll 1
+      for (int i = 0; i < formula.extra; ++i) {
+        formula.out[(start() + p) * formula.extra + i] = *(row += stride);
+      }
+    });
+    fill(out(), outputs, [](int, int, T*) {});
   }
 
   FOSLS_DEVICE void read_cotangent() const {

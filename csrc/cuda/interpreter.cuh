@@ -3,7 +3,7 @@
 // and the warps deal out the tasks of a whole stage before they meet.
 #pragma once
 
-#include "pointwise.cuh"
+#include "instruction.cuh"
 
 namespace fosls::cuda {
 
@@ -88,20 +88,6 @@ FOSLS_DEVICE Quad<T> apply_each(T k, Quad<T> a, Quad<T> b = {}, Quad<T> c = {}) 
 #pragma unroll
   for (int i = 0; i < 4; ++i) a[i] = apply<op, Math<T>>(k, a[i], b[i], c[i]);
   return a;
-}
-
-// The operations from kFirst on. A call, as together they would crowd the instruction cache.
-template <int kFirst = int(Op::select), class T>
-FOSLS_DEVICE T apply_from(Op op, T k, T a, T b, T c) {
-  if constexpr (kFirst + 1 < int(Op::end)) {
-    if (int(op) != kFirst) return apply_from<kFirst + 1>(op, k, a, b, c);
-  }
-  return apply<Op(kFirst), Math<T>>(k, a, b, c);
-}
-
-template <class T>
-__device__ __noinline__ T apply_any(Op op, T k, T a, T b, T c) {
-  return apply_from(op, k, a, b, c);
 }
 
 template <class T>
@@ -237,7 +223,7 @@ class Interpreter {
 #pragma unroll 1
     for (const Instruction* const end = next + step.count; next != end; ++next) {
       const Instruction i = *next;
-      const T k = sizeof(T) == 4 ? T(i.single) : T(i.k);
+      const T k = factor_of<T>(i);
       const int operands = arity(i.op);
       Quad<T> a{}, b{}, c{};
       if (operands > 0) a = load(at(i.a));

@@ -51,7 +51,7 @@ struct Part {
   const T *streams, *coefficients, *a, *b;
   Index points;
   int count, first, terms, terms_at;
-  int residuals;  // of a point
+  int residuals;  // of a point; or the rows of a formula
   int repeats;    // consecutive points that share their seeds
   int each;       // points of a full tile
   unsigned first_tile;
@@ -91,6 +91,7 @@ struct Job {
   T* streams_gradient;
   T* matrix;
   Index parameters;
+  Formula<T> formula;  // if it has code, in place of the one part's rows
 
   unsigned started;  // the blocks whose sums an earlier launch has set
   unsigned tiles;

@@ -86,9 +86,9 @@ def is_fused(
     return False
 
 
-def favours_perceptrons(like: torch.Tensor) -> bool:
-    """Whether the device's kernels for perceptrons beat a program, even sweeping twice."""
-    return like.is_cuda and not _obstacle(like.device, like.dtype)
+def has_perceptrons(like: torch.Tensor) -> bool:
+    """Whether the kernels for perceptrons run here. On a card, programs have another trial."""
+    return not _obstacle(like.device, like.dtype)
 
 
 _allocate_on_cpu = partial(torch.empty, dtype=torch.uint8, device=torch.device("cpu"))

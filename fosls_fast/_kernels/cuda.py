@@ -16,7 +16,7 @@ from . import reference
 from .batch import Batch, Seeds
 from .compiler import graph
 from .compiler.reference import evaluate
-from .compiler.schedule import Sink, schedule
+from .compiler.schedule import Sink, formula, schedule
 from .network import Layers
 
 # As in csrc/cuda/job.cuh.
@@ -220,6 +220,20 @@ def _results(
     got, cotangent = (blank(matrix[0, 0]), blank(pulled)), moved.a[:, 0].contiguous()
     native.jet_backward(target, tensors, layers.codes, wanted, *rows[:2], plan, cotangent, *got)
     yield from zip(("backward", "input gradient"), got, (matrix[:, 0].sum(0), pulled), strict=True)
+
+    # A formula for the loss softplus(Σ a · jet), with that sum as an extra result.
+    a, size = batch.a[:, 0].flatten(1), streams[0].numel()
+    given = [graph.make("input", data=(0, 0, i)) for i in range(2 * size)]
+    total = graph.add_all(z * c for z, c in zip(given[:size], given[size:], strict=True))
+    loss = graph.function("softplus", total)
+    slopes = [graph.function("sigmoid", total) * c for c in given[size:]]
+    program = native.Program(*formula(given, [*slopes, loss, total]))
+    totals = (a * streams.flatten(1)).sum(1)
+    exact = totals[:, None], totals.exp().log1p().sum(), totals.sigmoid() @ matrix[:, 0]
+    own, code = [*map(blank, exact)], (program, upload(program, device, dtype))
+    arguments = *rows[:2], plan, *code, a.to(device, dtype)
+    native.formula_and_gradient(target, tensors, layers.codes, wanted, *arguments, *own)
+    yield from zip(("formula", "formula's sum", "formula's gradient"), own, exact, strict=True)
 
     # With enough copies of the batch, each block adds several tiles to its sums.
     narrow = all(len(weight) < 100 for weight in layers.weights)  # wide ones would need much memory

@@ -165,13 +165,29 @@ class Program:
     def run(
         self, uniforms: Tensors, inputs: Tensors, outputs: Tensors, sums: Tensor | None = None
     ) -> None:
-        like, image = inputs[0], None
-        where = target(like, programs=True)
-        if (
-            where[0].startswith("cuda")
-            and (image := self._images.get((like.device, like.dtype))) is None
-        ):
-            image = self._images[like.device, like.dtype] = upload(
-                self._checked, like.device, like.dtype
-            )
+        where = target(inputs[0], programs=True)
+        image = self._image(where, inputs[0])
         native.run(where, self._checked, uniforms, inputs, outputs, sums, image)
+
+    def between(
+        self,
+        parameters: Tensors,
+        activations: Codes,
+        wanted: Flags,
+        seeds: tuple[Tensor, Tensor, Codes],
+        data: Tensor,
+        extra: Tensor,
+    ) -> Tensor:
+        """Run as the formula of a perceptron's loss. Gives the flat gradient, then the loss."""
+        where, flat = target(data), data.new_empty(_count(parameters, wanted) + 1)
+        formula = self._checked, self._image(where, data), data, extra
+        native.formula_and_gradient(
+            where, parameters, activations, wanted, *seeds, *formula, flat[-1], flat[:-1]
+        )
+        return flat
+
+    def _image(self, where: Sequence[Any], like: Tensor) -> Tensor | None:
+        kind = like.device, like.dtype
+        if where[0].startswith("cuda") and kind not in self._images:
+            self._images[kind] = upload(self._checked, *kind)
+        return self._images.get(kind)

@@ -8,7 +8,7 @@ import torch
 from fosls_fast._kernels import MLP, Batch, Layers, Seeds, jet_forward, loss_and_gradient
 from fosls_fast._kernels.network import ACTIVATIONS
 
-from ..kernels import test_tracing
+from ..kernels import test_pinns, test_tracing
 from ..kernels.modules import check_random
 from ..kernels.test_operations import check
 from ..kernels.truth import (
@@ -102,6 +102,12 @@ def test_random_modules_and_residuals(trusted, seed):
     trusted.card.multiprocessors = 1
     trusted.card.block_memory = [227, 16][seed % 2] * 1024  # the temporaries then overflow
     check_random(seed, dtype, "fused", points=[5, 130][seed % 4 == 1])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_residuals_around_a_perceptron(trusted, seed):
+    trusted.cards.forced, dtype = VARIANTS[-1 - seed % 4]
+    check_random(seed, dtype, "fused", [5, 230][seed % 3 == 0], test_pinns.Wrapped, most_order=2)
 
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)

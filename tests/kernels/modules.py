@@ -92,11 +92,11 @@ def nested_derivative(u, x, axes):
     return u
 
 
-def check_random(seed, dtype, backend, points=None, make=Random):
+def check_random(seed, dtype, backend, points=None, make=Random, most_order=4):
     """A random residual of a random network: its loss and gradient by each route, and Jacobian."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    inputs, outputs, order = draw.randint(1, 3), draw.randint(1, 3), draw.randint(1, 4)
+    inputs, outputs, order = draw.randint(1, 3), draw.randint(1, 3), draw.randint(1, most_order)
     net = make(draw, inputs, outputs)
     for parameter in draw.sample(list(net.parameters()), 2):
         parameter.requires_grad_(False)

@@ -73,8 +73,13 @@ def test_clean_under_address_sanitizer(project):
         for name in ("libasan.so", "libstdc++.so")
     ]
     tests = ["tests/kernels/test_operations.py", "tests/kernels/test_bad_input.py"]
-    programs = "the_extension_survives_any_program", "random_modules_and_residuals"
+    programs = (
+        "the_extension_survives_any_program",
+        "the_extension_survives_any_formula",
+        "random_modules_and_residuals",
+    )
     tests += [f"tests/kernels/test_tracing.py::test_{name}" for name in programs]
+    tests.append("tests/kernels/test_pinns.py::test_random_residuals_around_a_perceptron")
     ran = python(
         project,
         *["-m", "pytest", "-qs", "-k", "not reference and not cuda and not many", *tests],

@@ -37,21 +37,22 @@ def test_loss_and_gradient(name, route, float64):
 
 @pytest.mark.parametrize(
     ("name", "splits"),
-    [("N1", 2), ("N2", 1), ("N4", 2), ("N5-factorised", 2), ("N6", 1), ("N7-gated", 0), ("N9", 1)],
+    [("N1", 2), ("N2", 2), ("N4", 2), ("N5-factorised", 2), ("N6", 1), ("N7-gated", 0), ("N9", 1)],
 )
 def test_a_perceptron_within_a_residual_can_take_its_own_kernel(name, splits, float64, monkeypatch):
-    """As it does on a GPU. Not so with a trained operator, third derivatives, pairs or gates."""
+    """Not so with third derivatives, pairs or gates."""
     calls, around = [], Trace._around_perceptron
     monkeypatch.setattr(Trace, "_around_perceptron", lambda *a: calls.append(around(*a)))
-    monkeypatch.setattr(backend, "favours_perceptrons", lambda like: True)
+    test_loss_and_gradient(name, "loss", None)
+    assert len(calls) == splits
+    monkeypatch.setattr(backend, "has_perceptrons", lambda like: False)
     test_loss_and_gradient(name, "loss", None)
     assert len(calls) == splits
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_random_residuals_around_a_perceptron(seed, monkeypatch):
-    monkeypatch.setattr(backend, "favours_perceptrons", lambda like: True)
-    check_random(seed, torch.float64, "fused", make=Wrapped)
+@pytest.mark.parametrize("seed", range(8))
+def test_random_residuals_around_a_perceptron(seed, dtype, engine):
+    check_random(seed, dtype, engine, make=Wrapped, most_order=2 + (seed % 4 == 0))
 
 
 class Wrapped(torch.nn.Module):

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import fosls_fast as ff
-from fosls_fast._kernels import Pointwise, backend, ops
-from fosls_fast._kernels.compiler import schedule, trace
+from fosls_fast._kernels import Layers, Pointwise, backend, ops
+from fosls_fast._kernels.compiler import graph, schedule, trace
 from fosls_fast._kernels.compiler.formulas import FORMULAS
 
 from .modules import check_random, nested_derivative
@@ -302,13 +302,13 @@ def test_a_tensor_kept_from_inside_says_what_it_is():
 
 
 def compiled(function, inputs=2):
-    """The code of the loss of a residual of an MLP, and what it takes."""
-    net, x = ff.MLP([inputs, 9, 9, 1]), torch.rand(30, inputs)
+    """The code of the loss of a residual of an MLP that only a program runs, and what it takes."""
+    net, x = ff.MLP([inputs, 9, 9, 1], "silu"), torch.rand(30, inputs)
     traced = trace.Trace(lambda x: function(ff.jet(net, x)), [x])
     traced.graph.programs.clear()
     offsets, size = trace.lay_out(traced.uniforms, [True] * len(traced.uniforms))
     traced.squares(torch.ones(1), offsets, (False,), sums := torch.zeros(size + 1))
-    (program,) = traced.graph.programs.values()
+    (program,) = filter(None, traced.graph.programs.values())
     return program.code, ([*traced.uniforms, torch.ones(1)], [x], [], sums)
 
 
@@ -347,3 +347,27 @@ def test_the_extension_survives_any_program():
         except (ValueError, TypeError):
             refused += 1
     assert 0 < refused < 300
+
+
+def test_the_extension_survives_any_formula():
+    layers, x = Layers.of(ff.MLP([2, 9, 1])), torch.rand(30, 2)
+    u, f = given = [graph.make("input", data=(0, 0, i)) for i in range(2)]
+    steps, _, instructions, _ = schedule.formula(given, [2 * (u - f), (u - f) * (u - f)])
+
+    def run(steps=steps, instructions=instructions, data=x[:, :1], extra=0):  # noqa: B008
+        seeds, program = (x[:, None], None, [0, 0]), ops.Program((steps, 0, instructions, []))
+        arrays = data, torch.empty(30, extra)
+        return program.between(layers.tensors, layers.codes, [True] * 4, seeds, *arrays)
+
+    assert run()[-1] > 0
+    wide, temporary = (steps[0][0], 2, *steps[0][2:]), (0, schedule.TEMPORARY, 0, 0, 0, 1.0)
+    for wrong in (
+        {"steps": steps * 2},
+        {"steps": [wide]},
+        {"instructions": [temporary, *instructions]},
+        {"data": torch.rand(30, 9)},
+        {"data": x[1:, :1]},
+        {"extra": 9},
+    ):
+        with pytest.raises(ValueError, match="formula|data"):
+            run(**wrong)

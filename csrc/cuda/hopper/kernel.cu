@@ -82,6 +82,8 @@ class Tile : public Ends<float, true> {
     const Index size = extent_.count * stage(last()).outputs;
     if (job_.operation == Operation::jet_backward) {
       prefetch(job_.cotangent + start() * size, extent_.points * size);
+    } else if (const Formula<float>& formula = job_.formula; formula.code) {
+      prefetch(formula.data + start() * formula.given, Index{extent_.points} * formula.given);
     } else if (job_.operation == Operation::loss_and_gradient) {
       const Index row = start() * part_.residuals, rows = extent_.points * part_.residuals;
       prefetch(part_.a + row * size, rows * size), prefetch(part_.b + row, rows);

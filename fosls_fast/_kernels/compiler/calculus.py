@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import combinations, pairwise
 from typing import NamedTuple
 
@@ -146,12 +146,12 @@ def _innermost(roots: Sequence[Node]) -> list[Node]:
     return [node for node in found if node.data[0] == found[0].data[0]]
 
 
-def _collapse(roots: Sequence[Node], markers: Sequence[Node]) -> list[Node]:
+def _collapse(roots: Sequence[Node], markers: Sequence[Node], late: Container[Node]) -> list[Node]:
     """`roots` with each linear combination of an output's highest derivatives as one operator."""
     group, lower = markers[0].data[0], below(axes for node in markers for axes in node.data[1:])
     highest = {node for node in markers if len(node.args) == 2 and node.data[1] not in lower}
     # A coefficient must be known before the network's sweep begins.
-    deep: set[Node] = set()
+    deep = {node for node in ordered(roots) if node in late}
     # Each node is rest + Σ terms[y, α] ∂^α y. It takes that form only where it adds two terms of
     # one output, so that a factor common to a whole operator stays outside it.
     new: dict[Node, Node] = {}
@@ -193,15 +193,20 @@ def _count(markers: Sequence[Node]) -> int:
     return len(closure(list(map(_operator, markers))))
 
 
-def differentiate(roots: Sequence[Node], carry: Callable[..., Stream] = taylor) -> list[Node]:
-    """`roots` with every derivative marker worked out, in as few streams as can be found."""
+def differentiate(
+    roots: Sequence[Node], carry: Callable[..., Stream] = taylor, late: Container[Node] = ()
+) -> list[Node]:
+    """`roots` with every derivative marker worked out, in as few streams as can be found.
+
+    No stream's operator depends on the `late` leaves.
+    """
 
     def value(node: Node, args: list[Node]) -> Node:
         return args[0] if node.op == "derivative" and node.data[1] == () else rebuild(node, args)
 
     roots = rewrite(roots, value)
     while markers := _innermost(roots):
-        collapsed = _collapse(roots, markers)
+        collapsed = _collapse(roots, markers, late)
         fewer = _innermost(collapsed)
         if fewer and fewer[0].data[0] == markers[0].data[0] and _count(fewer) < _count(markers):
             roots, markers = collapsed, fewer

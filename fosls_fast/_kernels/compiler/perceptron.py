@@ -1,7 +1,7 @@
-"""Finds a plain perceptron inside a graph, since on a GPU its own kernels beat a program.
+"""Finds a plain perceptron inside a graph, since its own kernels beat a program.
 
-The graph then falls into three parts: a program for the streams that enter the perceptron, the
-perceptron, and a program for the residuals, which takes the streams that leave it as an input.
+The graph then falls into three parts: a program for all that precedes the perceptron, the
+perceptron, and a formula for the loss, which runs between its sweeps.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ from ..cuda import MOST_LAYERS, MOST_STREAMS
 from ..network import activation_code
 from . import calculus
 from .calculus import Operator, Stream
-from .graph import Node, concat, make, ordered, rebuild, rewrite
+from .graph import MASK, ONE, Node, add_all, concat, make, ordered, part, rebuild, rewrite
+from .schedule import Code, formula, primitive
 
 MOST_THIN = 16  # inputs and outputs, whose layers get no tensor cores in those kernels
+MOST_NUMBERS = 2048  # that a formula computes, which takes them one at a time
 ACTIVATIONS = {
     ("function", (name, 0)): activation_code(name) for name in ("tanh", "sin", "sigmoid")
 }
@@ -24,6 +26,7 @@ ACTIVATIONS = {
 class Split(NamedTuple):
     slots: list[int]  # of each weight, followed by its bias
     codes: list[int]
+    inputs: int
     plan: list[int]  # as `Seeds.plan`
     seeds: list[Node]  # each as wide as the perceptron's input, or of width 1
     coefficients: list[Node]
@@ -70,6 +73,7 @@ def split(
             z = below
     if max(h.width, end.width) > MOST_THIN:
         return None
+    late = {node for node in nodes if node.op == "uniform" and node.data[0] in trained}
     found: list[tuple[list[int], list[Node], list[Node]]] = []
 
     def leaving(s: int) -> Node:
@@ -91,7 +95,7 @@ def split(
         return calculus.taylor(roots, group, operators, given)
 
     try:
-        rows = calculus.differentiate(outputs, carry)
+        rows = calculus.differentiate(outputs, carry, late)
     except _Unfit:
         return None
     # Differentiation has rebuilt the graph, but into equal nodes wherever there was no marker.
@@ -101,13 +105,46 @@ def split(
     if (
         len(set(slots)) < len(slots)
         or any(node.op == "linear" for node in ordered(rows))
-        or any(
-            node.op == "derivative" or (node.op == "uniform" and node.data[0] in trained)
-            for node in before
-        )
+        or any(node.op == "derivative" or node in late for node in before)
     ):
         return None
-    return Split(slots, codes, plan, seeds, coefficients, rows)
+    return Split(slots, codes, h.width, plan, seeds, coefficients, rows)
+
+
+def between(roots: Sequence[Node], slot: int, size: int) -> tuple[Code, list[Node]] | None:
+    """The formula for the entries of `roots`, if it is short, from the `size` numbers of the input
+    in `slot`. It comes with its data: what it reads that does not depend on those numbers."""
+    nodes = ordered(roots := primitive(roots))
+    if sum(node.width for node in nodes) > MOST_NUMBERS:
+        return None
+    entries: dict[Node, list[Node]] = {}
+    for node in nodes:
+        entries[node] = _entries(node, [entries[arg] for arg in node.args])
+    results = [entry for root in roots for entry in entries[root]]
+    jet = [make("input", data=(slot, 0, i)) for i in range(size)]
+    inside, read = set(jet), list(results)
+    for node in ordered(results):
+        if any(arg in inside for arg in node.args):
+            inside.add(node)
+            read += node.args
+    data = [node for node in dict.fromkeys(read) if node not in inside and node.op != "constant"]
+    return formula([*jet, *data], results), data
+
+
+def _entries(node: Node, args: list[list[Node]]) -> list[Node]:
+    """A vector as nodes of width 1, given its arguments as such."""
+    match node.op:
+        case "concat":
+            return [entry for arg in args for entry in arg]
+        case "slice":
+            return args[0][node.data :][: node.width]
+        case "total":
+            return [add_all(args[0])]
+        case "uniform":
+            return [part(node, i, 1) for i in range(node.width)]
+    if node is MASK:
+        return [ONE]
+    return [rebuild(node, [arg[i % len(arg)] for arg in args]) for i in range(node.width)]
 
 
 def _order(operator: Operator) -> int:

@@ -11,11 +11,11 @@ sweep again, since an operation on a temporary costs less than a trip to the sec
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 from . import functions
-from .graph import MASK, POINTWISE, Matrix, Node, factor, ordered, rebuild, rewrite, spread
+from .graph import MASK, POINTWISE, Matrix, Node, factor, make, ordered, rebuild, rewrite, spread
 
 # In the order of the enumerations in csrc/program.h.
 # fmt: off
@@ -31,6 +31,7 @@ OPERATIONS = [
 # fmt: on
 BROADCAST, ARRAY, TEMPORARY = range(3)
 
+Instruction = tuple[int, int, int, int, int, float]
 Stage = tuple[int, int]
 SETUP: Stage = (-1, 0)  # run once, before the first tile
 
@@ -69,7 +70,7 @@ class Code(NamedTuple):
 
     steps: list[tuple[int, ...]]  # each with whether it ends its stage
     setup: int  # the number of steps that run once
-    instructions: list[tuple[int, int, int, int, int, float]]
+    instructions: list[Instruction]
     pairs: list[tuple[int, int]]
 
 
@@ -91,6 +92,24 @@ def schedule(sinks: Sequence[Sink]) -> Code:
     roots = iter(primitive([node for sink in sinks for node in sink.nodes]))
     sinks = [sink._replace(nodes=tuple(next(roots) for _ in sink.nodes)) for sink in sinks]
     return _Scheduler(sinks).code()
+
+
+def formula(given: Sequence[Node], results: Sequence[Node]) -> Code:
+    """A `Formula` of csrc/kernels.h on primitive nodes of width 1."""
+    rows = {node: 4 * i + ARRAY for i, node in enumerate(given)}
+    copies = [make("spread", [node], i) for i, node in enumerate(results)]  # even of equal ones
+    own = {node: 4 * i + ARRAY for i, node in enumerate(copies, len(given))}
+
+    def row(operand: int) -> int:
+        after = 4 * (len(given) + len(results)) + ARRAY - TEMPORARY
+        return operand + after if operand % 4 == TEMPORARY else operand
+
+    code = [
+        (op, row(to), row(a), row(b), row(c), k)
+        for op, to, a, b, c, k in _instructions(own, rows, rows.__getitem__)
+    ]
+    step = ACTIONS.index("map"), *Step("map", length=len(code))[1:], True
+    return Code([step], 0, code, [])
 
 
 def _inline(arg: Node, node: Node) -> bool:
@@ -118,7 +137,7 @@ class _Scheduler:
                 self._read(node, stage)
         self._find_stored()
         self.rows: dict[Node, int] = {}
-        self.instructions: list[tuple[int, int, int, int, int, float]] = []
+        self.instructions: list[Instruction] = []
         self.pairs: list[tuple[int, int]] = []
         self.written: set[tuple[int, int, int]] = set()
 
@@ -229,7 +248,8 @@ class _Scheduler:
                 maps[node.width].append(node)
         for width in dict.fromkeys([*maps, *copies]):
             first = len(self.instructions)
-            self._map(maps[width])
+            results = {node: 4 * self.rows[node] + ARRAY for node in maps[width]}
+            self.instructions += _instructions(results, self.stored, self._operand)
             self.instructions += [
                 (OPERATIONS.index("scale"), to, a, a, a, 1.0) for to, a in copies[width]
             ]
@@ -273,59 +293,55 @@ class _Scheduler:
         self.written.add(place)
         return step._replace(flag=again)
 
-    def _map(self, results: list[Node]) -> None:
-        """Append the instructions for some stored nodes of one stage and width."""
-        own = set(results)
-        nodes = ordered(results, lambda node: node in self.stored and node not in own)
-        uses = Counter(arg for node in nodes for arg in node.args)
-        inside = set(nodes) - own
 
-        def product(node: Node) -> tuple[float, list[Node]]:
-            """A node as k·a·b or k·a, taking in what nothing else reads."""
-            k, rest = factor(node) if node.op == "scale" and node in inside else (1.0, node)
-            alone = rest in inside and uses[rest] == uses[node] == 1
-            return k, list(rest.args) if alone and rest.op == "multiply" else [rest]
+def _instructions(
+    own: dict[Node, int], stored: Container[Node], operand: Callable[[Node], int]
+) -> Iterator[Instruction]:
+    """Compute some nodes of one width into their `own` operands, from others that are `stored`."""
+    nodes = ordered(own, lambda node: node in stored and node not in own)
+    uses = Counter(arg for node in nodes for arg in node.args)
+    inside = set(nodes) - own.keys()
 
-        def instruction(node: Node) -> tuple[str, float, list[Node]]:
-            if node.op == "add":
-                # The term that stays whole should be the one that has a place already.
-                a, b = sorted(
-                    node.args, key=lambda arg: (len(product(arg)[1]), product(arg)[0] != 1)
-                )
-                k, factors = product(b)
-                return ("scale_add", "multiply_add")[len(factors) - 1], k, [*factors, a]
-            if node.op == "scale":
-                _, factors = product(node.args[0])
-                return ("scale", "multiply")[len(factors) - 1], node.data, factors
-            if node.op == "function":
-                return node.data[0], node.data[1], list(node.args)
-            if node.op == "constant":
-                return "constant", node.data, []
-            return (
-                {"compare": node.data, "spread": "scale"}.get(node.op, node.op),
-                1.0,
-                list(node.args),
-            )
+    def product(node: Node) -> tuple[float, list[Node]]:
+        """A node as k·a·b or k·a, taking in what nothing else reads."""
+        k, rest = factor(node) if node.op == "scale" and node in inside else (1.0, node)
+        alone = rest in inside and uses[rest] == uses[node] == 1
+        return k, list(rest.args) if alone and rest.op == "multiply" else [rest]
 
-        plan: dict[Node, tuple[str, float, list[Node]]] = {}
-        reads: Counter[Node] = Counter()
-        for node in reversed(nodes):
-            if node in own or reads[node]:
-                plan[node] = instruction(node)
-                reads.update(plan[node][2])
-        temporaries: dict[Node, int] = {}
-        for node, (name, k, args) in reversed(plan.items()):
-            operands = [
-                4 * temporaries[a] + TEMPORARY if a in inside else self._operand(a) for a in args
-            ]
-            reads.subtract(args)
-            temporaries = {other: place for other, place in temporaries.items() if reads[other]}
-            if node in own:
-                to = 4 * self.rows[node] + ARRAY
-            else:
-                temporaries[node] = min(
-                    set(range(len(temporaries) + 1)) - set(temporaries.values())
-                )
-                to = 4 * temporaries[node] + TEMPORARY
-            a, b, c = [*operands, to, to, to][:3]
-            self.instructions.append((OPERATIONS.index(name), to, a, b, c, float(k)))
+    def instruction(node: Node) -> tuple[str, float, list[Node]]:
+        if node.op == "add":
+            # The term that stays whole should be the one that has a place already.
+            a, b = sorted(node.args, key=lambda arg: (len(product(arg)[1]), product(arg)[0] != 1))
+            k, factors = product(b)
+            return ("scale_add", "multiply_add")[len(factors) - 1], k, [*factors, a]
+        if node.op == "scale":
+            _, factors = product(node.args[0])
+            return ("scale", "multiply")[len(factors) - 1], node.data, factors
+        if node.op == "function":
+            return node.data[0], node.data[1], list(node.args)
+        if node.op == "constant":
+            return "constant", node.data, []
+        return (
+            {"compare": node.data, "spread": "scale"}.get(node.op, node.op),
+            1.0,
+            list(node.args),
+        )
+
+    plan: dict[Node, tuple[str, float, list[Node]]] = {}
+    reads: Counter[Node] = Counter()
+    for node in reversed(nodes):
+        if node in own or reads[node]:
+            plan[node] = instruction(node)
+            reads.update(plan[node][2])
+    temporaries: dict[Node, int] = {}
+    for node, (name, k, args) in reversed(plan.items()):
+        operands = [4 * temporaries[a] + TEMPORARY if a in inside else operand(a) for a in args]
+        reads.subtract(args)
+        temporaries = {other: place for other, place in temporaries.items() if reads[other]}
+        if node in own:
+            to = own[node]
+        else:
+            temporaries[node] = min(set(range(len(temporaries) + 1)) - set(temporaries.values()))
+            to = 4 * temporaries[node] + TEMPORARY
+        a, b, c = [*operands, 0, 0, 0][:3]
+        yield OPERATIONS.index(name), to, a, b, c, float(k)

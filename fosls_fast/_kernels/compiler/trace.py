@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,6 +83,16 @@ class Graph:
             for axes in wanted
             for y in self.outputs
         ]
+
+
+class _Around(NamedTuple):
+    """A loss as a perceptron's kernel takes it."""
+
+    parts: perceptron.Split
+    before: ops.Program  # gives the seeds, the formula's data and the products' coefficients
+    formula: ops.Program
+    columns: list[int]  # of those three arrays
+    places: list[tuple[int, int]]  # the offset in the sums and the size of each extra result
 
 
 class Trace:
@@ -207,9 +217,13 @@ class Trace:
         self, weights: Tensor, offsets: Offsets, inward: tuple[bool, ...], sums: Tensor
     ) -> list[Tensor]:
         """Add Σ weights · outputs² to the last of `sums`, and its gradient as `backward` does."""
-        if not any(inward) and (parts := self._split(offsets)):
-            self._around_perceptron(parts, weights, offsets, sums)
-            return []
+        if not any(inward) and backend.has_perceptrons(self.inputs[0]):
+            key, programs = ("split", len(weights), offsets, len(sums)), self.graph.programs
+            if key not in programs:
+                programs[key] = self._split(weights, offsets, sums)
+            if programs[key]:
+                self._around_perceptron(programs[key], weights, offsets, sums)
+                return []
         program = self._program(
             ("squares", len(weights), offsets, inward, len(sums)),
             lambda: self._squares(
@@ -235,54 +249,45 @@ class Trace:
         loss = Sink((add_all(r * half for r, half in halves),), len(sums) - 1)
         return [loss, *_gradient([(r, 2 * half) for r, half in halves], offsets, columns)]
 
-    def _split(self, offsets: Offsets) -> perceptron.Split | None:
-        """The graph's parts, if they take less time than the whole."""
-        key, programs = ("split", offsets), self.graph.programs
-        if not backend.favours_perceptrons(self.inputs[0]):
+    def _split(self, weights: Tensor, offsets: Offsets, sums: Tensor) -> _Around | None:
+        """The programs around the graph's perceptron, if it has one."""
+        sizes, slot = [t.numel() for t in self.uniforms], len(self.inputs)
+        trained = {i for i, at in enumerate(offsets) if at >= 0}
+        if not (parts := perceptron.split(self.graph.outputs, sizes, trained, slot)):
             return None
-        if key not in programs:
-            sizes, trained = (
-                [t.numel() for t in self.uniforms],
-                {i for i, at in enumerate(offsets) if at >= 0},
-            )
-            programs[key] = perceptron.split(self.graph.outputs, sizes, trained, len(self.inputs))
-        return programs[key]
+        inputs, size = parts.inputs, len(parts.seeds) * sizes[parts.slots[-1]]
+        sinks = self._squares(parts.rows, weights, offsets, {slot: size}, sums)
+        summed = sinks[:-size]  # the loss, and its gradient in other uniforms than the layers
+        roots = [sink.nodes[0] for sink in (*sinks[-size:], *summed)]
+        if not (found := perceptron.between(roots, slot, size)):
+            return None
+        arrays = [[spread(seed, inputs) for seed in parts.seeds], found[1], parts.coefficients]
+        before = [
+            Sink((node,), i * node.width, output)
+            for output, nodes in enumerate(arrays)
+            for i, node in enumerate(nodes)
+        ]
+        columns = [sum(node.width for node in nodes) for nodes in arrays]
+        places = [(sink.offset, sink.size) for sink in summed[1:]]
+        return _Around(parts, ops.Program(schedule(before)), ops.Program(found[0]), columns, places)
 
     def _around_perceptron(
-        self, parts: perceptron.Split, weights: Tensor, offsets: Offsets, sums: Tensor
+        self, around: _Around, weights: Tensor, offsets: Offsets, sums: Tensor
     ) -> None:
-        like, tensors = self.inputs[0], [self.uniforms[slot] for slot in parts.slots]
-        inputs, count = tensors[0].shape[1], len(parts.seeds)
-        seeds = like.new_empty(len(like), count * inputs)
-        coefficients = like.new_empty(len(like), len(parts.coefficients))
-
-        def before() -> list[Sink]:
-            sinks = [
-                Sink((spread(node, inputs),), s * inputs, 0) for s, node in enumerate(parts.seeds)
-            ]
-            return sinks + [Sink((c,), t, 1) for t, c in enumerate(parts.coefficients)]
-
-        outputs = [seeds, coefficients][: 1 + bool(parts.coefficients)]
-        self._program(("seeds", offsets), before).run(self.uniforms, self.inputs, outputs)
-        jet = seeds.view(-1, count, inputs), coefficients, parts.plan
-        out = ops.call("jet_forward", tensors, parts.codes, *jet)
-        wanted, flat = [offsets[slot] >= 0 for slot in parts.slots], out.flatten(1)
-        columns, cotangent = {len(self.inputs): flat.shape[1]}, torch.empty_like(flat)
-        self._program(
-            ("rows", len(weights), offsets, len(sums)),
-            lambda: self._squares(parts.rows, weights, offsets, columns, sums),
-        ).run([*self.uniforms, weights], [*self.inputs, flat], [cotangent], sums)
-        if any(wanted):
-            gradient, _ = ops.call(
-                "jet_backward", tensors, parts.codes, wanted, False, *jet, cotangent.view_as(out)
-            )
-            places = [
-                (offsets[i], t.numel())
-                for i, t in zip(parts.slots, tensors, strict=True)
-                if offsets[i] >= 0
-            ]
-            pieces = gradient.split([size for _, size in places])
-            torch._foreach_add_([sums[at : at + size] for at, size in places], pieces)
+        parts, like = around.parts, self.inputs[0]
+        arrays = [like.new_empty(len(like), columns) for columns in around.columns]
+        last = 3 if parts.coefficients else 2
+        around.before.run([*self.uniforms, weights], self.inputs, arrays[:last])
+        seeds, data, coefficients = arrays
+        tensors = [self.uniforms[slot] for slot in parts.slots]
+        wanted = [offsets[slot] >= 0 for slot in parts.slots]
+        jet = seeds.view(len(like), len(parts.seeds), parts.inputs), coefficients, parts.plan
+        extra = like.new_empty(len(like), sum(size for _, size in around.places))
+        flat = around.formula.between(tensors, parts.codes, wanted, jet, data, extra)
+        places = [(offsets[i], self.uniforms[i].numel()) for i in parts.slots if offsets[i] >= 0]
+        _add_at(sums, [*places, (len(sums) - 1, 1)], flat)
+        if around.places:
+            _add_at(sums, around.places, extra.sum(0))
 
     def _columns(self, inward: tuple[bool, ...]) -> dict[int, int]:
         return {slot: self.inputs[slot].shape[1] for slot, want in enumerate(inward) if want}
@@ -320,6 +325,16 @@ class Trace:
             matrix[:, start:end] = 0
         program.run(self.uniforms, self.inputs, [r, matrix])
         return r, matrix.view(len(like), self.width, size)
+
+
+def _add_at(sums: Tensor, places: list[tuple[int, int]], flat: Tensor) -> None:
+    """Add consecutive pieces of `flat` at these offsets, with one addition for each run of them."""
+    start = done = 0
+    for (at, size), following in zip(places, [*places[1:], None], strict=True):
+        done += size
+        if following is None or following[0] != at + size:
+            sums[at + size - (done - start) : at + size].add_(flat[start:done])
+            start = done
 
 
 def _move(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -89,6 +89,17 @@ bool run(const Kernels<T>& kernels, bool tf32, int points, int count, std::vecto
   kernels.jet_backward(context, net, seeds, input(points * count * out), output(parameters),
                        output(points * count * in));
   kernels.loss_and_gradient(context, net, batches, 2, output(1), output(parameters));
+  // The cotangent is the jet times the datum, and the loss and an extra result are its sine.
+  const int size = count * out;
+  const auto row = [](int i) { return 4 * i + kArray; };
+  std::vector<Instruction> code;
+  for (int i = 0; i < size + 2; ++i) {
+    const int a = row(std::min(i, size));
+    code.push_back({i < size ? Op::multiply : Op::sin, row(size + 1 + i), a, row(size), a, 1, 1});
+  }
+  const Formula<T> formula{code.data(), size + 2, 2 * size + 3, input(points), output(points),
+                           1,           1};
+  kernels.formula_and_gradient(context, net, seeds, formula, output(1), output(parameters));
   kernels.jacobian(context, net, batches[0], output(points * rows),
                    output(points * rows * parameters));
   const Program program = every_step(widths[1]);
