@@ -15,6 +15,7 @@ namespace {
 using Reals = py::array_t<double, py::array::c_style | py::array::forcecast>;
 using Integers = py::array_t<Index, py::array::c_style | py::array::forcecast>;
 using Output = py::array_t<double, py::array::c_style>;
+using Parts = std::pair<Reals, Reals>;  // of a matrix
 using Optional = std::optional<Reals>;
 
 void require(bool holds, const char* what) {
@@ -26,6 +27,8 @@ Output zeros(const py::object& shape) {
 }
 
 Indices copy(const Integers& a) { return {a.data(), a.data() + a.size()}; }
+
+Matrix view(const Parts& parts) { return {parts.first.data(), parts.second.data()}; }
 
 template <typename Function>
 void link(Function& function, const char* module, const char* name) {
@@ -165,10 +168,22 @@ PYBIND11_MODULE(_blocks, module) {
       .def("integrate", &HeldTable::integral)
       .def("add_products", &HeldTable::add_products);
 
+  py::class_<Blocks>(module, "Blocks")
+      .def(py::init([](Integers sizes, Integers starts, Integers a, Integers b, Integers offsets) {
+        return Blocks{copy(sizes), copy(starts), copy(a), copy(b), copy(offsets)};
+      }))
+      .def("multiply", [](const Blocks& blocks, const Parts& matrix, const Integers& rows,
+                          const Integers& columns, const Reals& x) {
+        Output y = zeros(x.attr("shape"));
+        for (Index k = 0; k < x.shape(0); ++k) {
+          multiply(blocks, view(matrix), rows.data(), columns.data(), x.data(k), y.mutable_data(k));
+        }
+        return y;
+      });
+
   py::class_<Supernodes>(module, "Supernodes")
-      .def(py::init([](const Integers& sizes, const Integers& a, const Integers& b,
-                       const Integers& offsets, const Integers& rank) {
-        return Supernodes({copy(sizes), copy(a), copy(b), copy(offsets)}, rank.data());
+      .def(py::init([](const Blocks& blocks, const Integers& rank) {
+        return Supernodes(blocks, rank.data());
       }));
 
   py::class_<Panels>(module, "Panels")
@@ -179,12 +194,12 @@ PYBIND11_MODULE(_blocks, module) {
       .def_readonly("length", &Panels::length)
       .def_readonly("flops", &Panels::flops)
       .def("factorise",
-           [](const Panels& panels, const Reals& matrix, const py::function& watch) {
+           [](const Panels& panels, const Parts& matrix, const py::function& watch) {
              std::optional<Output> factor = zeros(py::int_(panels.length));
              double* into = factor->mutable_data();
              const auto definite = [&] {
                py::gil_scoped_release released;
-               return panels.factorise(matrix.data(), into, [&] {
+               return panels.factorise(view(matrix), into, [&] {
                  py::gil_scoped_acquire held;
                  watch();
                });

@@ -6,17 +6,9 @@
 #include <functional>
 #include <vector>
 
-#include "blas.h"
+#include "blocks.h"
 
 namespace fosls {
-
-using Indices = std::vector<Index>;
-
-// The blocks of a matrix: (i, i) for each i, and then (a[k], b[k]) with a > b, each in row order
-// from its offset.
-struct Blocks {
-  Indices sizes, a, b, offsets;
-};
 
 inline double panel_flops(double pivots, double rest) {
   return pivots * (pivots * (pivots / 3 + rest) + rest * rest);
@@ -126,14 +118,9 @@ class Panels {
   }
 
   // Fills `factor`, which must be zero. False if the matrix is not positive definite.
-  bool factorise(const double* matrix, double* factor, const std::function<void()>& watch) const {
-    const Blocks& blocks = nodes_.blocks;
-    const Index count = blocks.sizes.size();
-    for (size_t k = 0; k < count + blocks.a.size(); ++k) {
-      const Index pair = k - count;
-      place(pair < 0 ? k : blocks.a[pair], pair < 0 ? k : blocks.b[pair],
-            matrix + blocks.offsets[k], factor);
-    }
+  bool factorise(Matrix matrix, double* factor, const std::function<void()>& watch) const {
+    nodes_.blocks.each(matrix,
+                       [&](Index a, Index b, const double* at) { place(a, b, at, factor); });
     std::vector<double> update;
     double unwatched = 0;
     for (Index s = 0; s < nodes_.size(); ++s) {
@@ -157,12 +144,10 @@ class Panels {
   void solve(const double* factor, const double* loads, int k, Index n, double* out) const {
     const int ld = columns_.back();
     std::vector<double> x(Index{ld} * k), part(Index{tallest_} * k);
-    Indices starts{0};
-    for (Index size : nodes_.blocks.sizes) starts.push_back(starts.back() + size);
     const auto each_block = [&](auto act) {
       for (Index c = 0; c < k; ++c) {
         for (size_t i = 0; i < nodes_.order.size(); ++i) {
-          act(c * n + starts[nodes_.order[i]], &x[c * ld + columns_[i]], size(i));
+          act(c * n + nodes_.blocks.starts[nodes_.order[i]], &x[c * ld + columns_[i]], size(i));
         }
       }
     };

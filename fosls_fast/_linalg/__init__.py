@@ -1,7 +1,8 @@
 """Sparse block factorisations, and the threads that they run on."""
 
 from .cholesky import Cholesky, triangle
-from .pattern import Pattern, extension
+from .iterative import TwoLevel
+from .pattern import Matrix, Pattern, extension
 from .threads import one_thread
 
-__all__ = ["Cholesky", "Pattern", "extension", "one_thread", "triangle"]
+__all__ = ["Cholesky", "Matrix", "Pattern", "TwoLevel", "extension", "one_thread", "triangle"]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .pattern import Array, Indices, Pattern, extension
+from .pattern import Array, Indices, Matrix, Pattern, extension
 from .threads import threads_for
 
 
@@ -18,8 +18,9 @@ class Cholesky:
         self.pattern, self.sizes = pattern, sizes
         self._panels = extension() and extension().Panels(pattern.supernodes, sizes)
         self.bytes = 8 * (self._panels or pattern).length  # of a factor; at least, for SuperLU
+        self.flops = self._panels.flops if self._panels else 0.0
 
-    def __call__(self, matrix: Array, watch: Callable[[], None]) -> Callable[[Array], Array]:
+    def __call__(self, matrix: Matrix, watch: Callable[[], None]) -> Callable[[Array], Array]:
         """A function from loads [k, N] to solutions, which are zero in the unknowns left out.
 
         `watch` is called often, and may raise. A matrix that is not positive definite raises
@@ -27,22 +28,24 @@ class Cholesky:
         """
         if self._panels is None:
             return self._by_superlu(matrix)
-        with threads_for(self._panels.flops):
+        with threads_for(self.flops):
             factor = self._panels.factorise(matrix, watch)
         if factor is None:
             raise np.linalg.LinAlgError("the matrix is not positive definite")
         return functools.partial(self._panels.solve, factor)
 
-    def _by_superlu(self, matrix: Array) -> Callable[[Array], Array]:
-        from scipy.sparse import csc_array, tril
+    def _by_superlu(self, matrix: Matrix) -> Callable[[Array], Array]:
         from scipy.sparse.linalg import splu
 
         pattern = self.pattern
         kept = np.arange(pattern.sizes.sum()) < (pattern.starts + self.sizes).repeat(pattern.sizes)
-        lower = tril(csc_array((matrix, pattern.entries)), format="csc")[kept][:, kept]
-        whole = (lower + tril(lower, -1).T).tocsc()
         try:
-            lu = splu(whole, "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
+            lu = splu(
+                pattern.sparse(matrix)[kept][:, kept],
+                "MMD_AT_PLUS_A",
+                0.0,
+                options={"SymmetricMode": True},
+            )
         except RuntimeError as error:
             raise np.linalg.LinAlgError(str(error)) from None
         if not (lu.U.diagonal() > 0).all():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,13 @@ def extension() -> Any:
         return importlib.import_module("fosls_fast._blocks")
     except ImportError:
         return None
+
+
+class Matrix(NamedTuple):
+    """The `whole` of one, with other blocks in place of those on its `diagonal`."""
+
+    diagonal: Array
+    whole: Array
 
 
 class Pattern:
@@ -47,6 +54,21 @@ class Pattern:
         """A view of the block (i, i)."""
         return matrix[self.offsets[i] : self.offsets[i + 1]].reshape(self.sizes[i], -1)
 
+    def multiply(self, matrix: Matrix, x: Array) -> Array:
+        """The products [k, N] of a matrix with x [k, N]."""
+        if extension() is None:
+            return (self.sparse(matrix) @ x.T).T
+        return self.blocks.multiply(matrix, self.sizes, self.sizes, x)
+
+    def sparse(self, matrix: Matrix) -> Any:
+        """A matrix as SciPy holds it."""
+        from scipy.sparse import csc_array, tril
+
+        lower = tril(
+            csc_array((np.r_[matrix.diagonal, matrix.whole[len(matrix.diagonal) :]], self.entries))
+        )
+        return (lower + tril(lower, -1).T).tocsc()
+
     @functools.cached_property
     def entries(self) -> tuple[Indices, Indices]:
         """The row and the column of each number of a matrix."""
@@ -56,12 +78,23 @@ class Pattern:
         return self.starts[a] + rows, self.starts[b] + columns
 
     @functools.cached_property
+    def blocks(self) -> Any:
+        """This layout, as the extension holds it."""
+        return extension().Blocks(self.sizes, self.starts, self.a, self.b, self.offsets)
+
+    def only(self, a: Indices, b: Indices) -> Pattern:
+        """For factoring the same matrices with no couplings but these."""
+        part = Pattern(self.sizes, a, b)
+        part.offsets[len(self.sizes) : -1] = self.place(part.a, part.b)
+        return part
+
+    @functools.cached_property
     def supernodes(self) -> Any:
         """The structure of the factor, in minimum degree order."""
         count = len(self.sizes)
         small = self.sizes.sum() <= DENSE or count < 4
         rank = np.arange(count) if small else _minimum_degree(count, self.a, self.b)
-        return extension().Supernodes(self.sizes, self.a, self.b, self.offsets, rank)
+        return extension().Supernodes(self.blocks, rank)
 
     @functools.cached_property
     def components(self) -> Indices:

@@ -140,7 +140,7 @@ class Solver:
                     raise Exhausted("u varies too little for float64 to hold it so exactly")
                 if _stalled(errors):
                     raise Exhausted("rounding keeps the error from falling further")
-            plan = self._improve(self.plans[i], *found, 1 / excess, flux=False)
+            plan = self._improve(self.plans[i], *found, excess)
         if flux:
             self._settle_flux(i, *found)
 
@@ -151,7 +151,7 @@ class Solver:
             report.stepped or SETTINGS.slope_rounding * self.scales.anisotropy > goal
         ):
             return
-        most = SETTINGS.flux_growth * (kept[0].space.size + SETTINGS.first_unknowns[-1])
+        most = SETTINGS.flux_growth * (kept[0].space.size + SETTINGS.few_unknowns)
         try:
             while True:
                 errors.append(self.sizes.flux_error([report]) / goal)
@@ -161,27 +161,28 @@ class Solver:
                         break
                 if _stalled(errors) or self.plans[i].space.size > most:
                     break
-                reduction = 1 / (excess if excess > 1 else errors[-1])
-                plan = self._improve(self.plans[i], report, found, reduction, flux=excess <= 1)
+                plan = self._improve(self.plans[i], report, found, excess)
                 report, found = self._attempt(i, plan)
         except Exhausted as stop:
             if isinstance(stop, Meaningless):
                 raise
         self.plans[i], self.reports[i] = kept
 
-    def _improve(
-        self, plan: Plan, report: Report, found: Estimate, reduction: float, flux: bool
-    ) -> Plan:
+    def _improve(self, plan: Plan, report: Report, found: Estimate, excess: float) -> Plan:
         """The next plan: with a higher cap, shorter steps or a better space, as the cause is."""
+        reduction, flux = 1 / max(excess, 1e-9), excess <= 1
         if report.drift > report.errors.max() / 2:
             return replace(plan, cap=plan.cap * SETTINGS.cap_growth)
-        by_gap = found.noise < report.errors.max() / 2 and not flux
+        by_gap = found.noise < found.gaps.max() / 2 and not flux
         if report.stepped and found.explained < SETTINGS.explained and by_gap:
             plan = replace(plan, accuracy=plan.accuracy * float(np.clip(reduction / 2, 0.03, 0.3)))
             if found.explained < (reduction / 2) ** 2:
                 return plan
-        shares = found.flux_shares if flux else found.shares
-        space = refine(self.mesher, plan.space, shares, found.regularity, reduction)
+        # An error that has spread from elsewhere is the sum of the shares, not the root of that.
+        total = excess ** (2 - found.spread)
+        of_flux = self.sizes.flux_error([report]) ** 2 / self.tol
+        errors = found.shares * total + found.flux_shares * min(of_flux, 1e6 if flux else total)
+        space = refine(self.mesher, plan.space, errors, found.regularity, not flux)
         if space is None:
             raise Exhausted("cells cannot be made smaller in float64")
         return replace(plan, space=space)

@@ -68,19 +68,9 @@ class Integrator(Protocol):
     ) -> Approximation: ...
 
 
-def norm(form: Form, functions: Array) -> float:
-    """The RMS over the domain of a function, or the root of the summed mean squares of several."""
-    volumes, largest = form.basis.volumes, abs(functions).max() or 1.0
-    return float(
-        largest
-        * np.sqrt(((functions / largest) ** 2 @ volumes[form.basis.cell_of]).sum() / volumes.sum())
-    )
-
-
 def norms(form: Form, weights: Array, functions: Array) -> Array:
     """The RMS of each mix `weights @ functions`, without forming them."""
-    volumes = form.basis.volumes[form.basis.cell_of] / form.basis.volumes.sum()
-    rows = weights @ triangle((functions * np.sqrt(volumes)).T).T
+    rows = weights @ triangle((functions * np.sqrt(form.basis.shares)).T).T
     largest = abs(rows).max(initial=0) or 1.0
     return largest * np.linalg.norm(rows / largest, axis=1)
 
@@ -89,4 +79,4 @@ def variation(form: Form, function: Array) -> float:
     """The RMS of a function about its mean."""
     starts, volumes, rest = form.basis.space.starts, form.basis.volumes, function.ravel().copy()
     rest[starts] -= rest[starts] @ volumes / volumes.sum()
-    return norm(form, rest)
+    return form.norm(rest)

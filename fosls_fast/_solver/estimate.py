@@ -10,17 +10,18 @@ How much of the gap remains in the finer solution is told by the decay of its co
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .._problems.geometry.records import Array
-from .._problems.geometry.rules import exponents
+from .._problems.geometry.records import Array, Indices, Mask
+from .._problems.geometry.rules import exponents, groups
 from .._spaces.basis import Basis
 from .._spaces.space import SLOTS
-from .approximation import Approximation, norm, norms
+from .approximation import Approximation, norms
 from .settings import SETTINGS
 
 
@@ -28,10 +29,14 @@ class Regularity(NamedTuple):
     """What the coefficients of each cell say (Houston and Süli, CMAME 194, 2005)."""
 
     decay: Array  # [C]: their ratio from one degree to the next
-    roughness: (
-        Array  # [C, d]: the share of the last of them that lies along each of the cell's axes
-    )
+    decays: Array  # [C, d]: the same along each of the cell's axes
+    roughness: Array  # [C, d]: the share of the error that arises along each
     lean: Array  # [C, d]: near 1 or -1 if the trouble is at the upper or lower end of that axis
+
+    def roughen(self, cells: Mask) -> None:
+        """Note that these cells hold something that their coefficients do not show."""
+        self.decay[cells] = self.decays[cells] = 1.0
+        self.roughness[cells], self.lean[cells] = 1 / self.lean.shape[1], 0.0
 
 
 class Estimate(NamedTuple):
@@ -42,6 +47,7 @@ class Estimate(NamedTuple):
     noise: float  # the error that comes from the quadrature of the data
     shares: Array  # [C], which sum to 1
     explained: float  # the share of the gap that the cells account for; the rest is the steps'
+    spread: float  # the share of the gap that the coarse space could hold
     flux: float
     flux_error: float
     flux_shares: Array
@@ -66,15 +72,16 @@ def estimate(
     form, basis, lower = fine.form, fine.form.basis, coarse.form.basis
     a, b = fine.at(times), coarse.at(times)
     differences = np.vstack([fine.functions, -basis.embed(lower, coarse.functions)])
-    amplitudes, volumes = np.hstack([a, b]), basis.volumes[basis.cell_of] / basis.volumes.sum()
+    amplitudes, volumes = np.hstack([a, b]), basis.shares
     gaps = norms(form, amplitudes, differences)
 
     mix = _sketch(weights)
     e = mix @ amplitudes @ differences
     unit = abs(e).max() or 1.0
     e /= unit
-    z = fine.factors.solve(e * volumes)
-    zeta = z - basis.embed(lower, coarse.factors.solve(basis.restrict(lower, e * volumes)))
+    z = fine.factors.solve(e * volumes, SETTINGS.dual)
+    loads, guess = basis.restrict(lower, e * volumes), basis.truncate(lower, z)
+    zeta = z - basis.embed(lower, coarse.factors.solve(loads, SETTINGS.dual**0.5, 0.0, guess))
     local = np.sqrt(_energies(fine, e) * _energies(fine, zeta))
     square = (e**2 @ volumes).sum()
     shares = local + np.bincount(basis.cell_of, (e**2).sum(0) * volumes)
@@ -84,6 +91,8 @@ def estimate(
     drops = form.degrees - coarse.form.degrees
     left = found.decay.clip(max=0.99) ** drops
     least = np.array(SETTINGS.least_factor)[drops - 1]
+    if fine.conduction.parallel is not None:  # a space that locks has smooth solutions all the same
+        least = least.clip(SETTINGS.locked_factor)
     factors = (SETTINGS.safety * left / (1 - left)).clip(least, SETTINGS.most_factor)
 
     factor, shares = float(shares @ factors), shares * factors
@@ -91,7 +100,7 @@ def estimate(
     if noise:  # only smaller cells sum rough data better
         shares = shares * (factor * unit**2 * square / (factor**2 * unit**2 * square + noise**2))
         noisy = noisy * (1 - shares.sum())
-        found.decay[noisy > shares] = 1.0
+        found.roughen(noisy > shares)
         shares = shares + noisy.clip(0)
 
     flux_mix = _sketch(flux_weights)
@@ -108,6 +117,7 @@ def estimate(
         noise,
         shares / shares.sum(),
         local.sum() / square if square else 1.0,
+        (e**2 @ (volumes * basis.space.leading(coarse.form.degrees))).sum() / (square or 1.0),
         form.unit * scale * math.sqrt(w @ ((sigma / scale) ** 2).sum((0, 1))),
         form.unit * scale * math.sqrt(flux_shares.sum()),
         flux_shares / (flux_shares.sum() or 1.0),
@@ -133,7 +143,7 @@ def _quadrature_error(
         loads[0, constants] = missed = abs(heat - coarse.form.heat(t, u[0, constants]))
         if missed.sum() > 1e-13 * abs(heat).sum():
             loads[1, constants] = heat
-            spoilt, whole = fine.factors.solve(loads)
+            spoilt, whole = fine.factors.solve(loads, 0.3)
             parts = (
                 missed / missed.max() * (abs(spoilt[constants]) / (abs(spoilt).max() or 1.0) + 1e-9)
             ) ** 2
@@ -143,14 +153,14 @@ def _quadrature_error(
                 1.0
                 if t is None
                 else min(
-                    norm(form, fine.at(np.array([t, fine.end])) @ fine.functions)
-                    / (norm(form, whole) or 1.0),
+                    form.norm(fine.at(np.array([t, fine.end])) @ fine.functions)
+                    / (form.norm(whole) or 1.0),
                     1.0,
                 )
             )
             worst = max(
                 worst,
-                (norm(form, spoilt) * scatter * brief, parts / parts.sum()),
+                (SETTINGS.missed_heat * form.norm(spoilt) * scatter * brief, parts / parts.sum()),
                 key=lambda pair: pair[0],
             )
     return worst
@@ -204,31 +214,42 @@ def regularity(basis: Basis, functions: Array) -> Regularity:
     """That of some functions [k, N] taken together."""
     space, d = basis.space, basis.space.dimension
     count, functions = len(space.mesh), functions / (abs(functions).max() or 1.0)
-    decay, roughness, lean = np.empty(count), np.empty((count, d)), np.empty((count, d))
-    for p in np.unique(space.degrees).tolist():
-        cells, powers = np.flatnonzero(space.degrees == p), exponents(d, p)
+    decay, (decays, roughness, lean) = np.empty(count), np.empty((3, count, d))
+    stiffness = (space.mesh.frames**2).sum(2)
+    stiffness /= stiffness.max(1, keepdims=True)
+    for p, cells in groups(space.degrees):
+        (last, before, gap, lower, upper), powers = _shells(d, p), exponents(d, p)
         first = (space.starts + SLOTS * (space.corner_of >= 0))[cells, None]
-        c, total = functions[:, first + np.arange(len(powers))], powers.sum(1)
+        c = functions[:, first + np.arange(len(powers))]
         squares = (c**2).sum(0)
-        by_degree = squares @ (total[:, None] == np.arange(p + 1))
-        # Two degrees at a time, since symmetry may leave every other one empty.
-        width = 2 if p > 3 else 1
-        step = min(p - width, 2)
-        last, before = (
-            by_degree[:, p + 1 - width - back : p + 1 - back].sum(1) for back in (0, step)
-        )
-        decay[cells] = (last / (before + 1e-30)) ** (0.5 / step)
-        tail = total > p - width
-        along = squares[:, tail] @ (powers[tail] / total[tail, None]) + 1e-300
-        roughness[cells] = along / along.sum(1, keepdims=True)
+        tail, head = squares @ last + 1e-300, squares @ before + 1e-30
+        decay[cells] = (tail.sum(1) / head.sum(1)) ** (0.5 / gap)
+        decays[cells] = (tail / head) ** (0.5 / gap)
+        energy = (squares * (stiffness[cells] @ powers.T**3)) @ last + 1e-300
+        # A thin cell has its energy across it, but forces a jump wherever it is too long.
+        roughness[cells] = sum(part / part.sum(1, keepdims=True) for part in (tail, energy)) / 2
         # A singularity beyond the upper end gives coefficients of one sign; the lower, alternating.
-        place = {tuple(power): i for i, power in enumerate(powers.tolist())}
-        for axis, unit in enumerate(np.eye(d, dtype=int)):
-            below = np.flatnonzero((total >= max(p - 2, 1)) & (total < p) & (powers[:, axis] > 0))
-            one, other = (
-                c[..., below],
-                c[..., [place[tuple(power + unit)] for power in powers[below]]],
-            )
-            sizes = np.sqrt((one**2).sum((0, 2)) * (other**2).sum((0, 2)))
-            lean[cells, axis] = (one * other).sum((0, 2)) / (sizes + 1e-300)
-    return Regularity(decay, roughness, lean)
+        sizes = np.sqrt(squares[:, lower].sum(2) * squares[:, upper].sum(2))
+        lean[cells] = (c[..., lower] * c[..., upper]).sum((0, 3)) / (sizes + 1e-300)
+    return Regularity(decay, decays, roughness, lean)
+
+
+@functools.cache
+def _shells(d: int, p: int) -> tuple[Array, Array, int, Indices, Indices]:
+    """Weights [n, d] that sum the last polynomials by axis, and those a gap of degrees before.
+
+    Two degrees go together, since symmetry may leave every other one empty. Also pairs [d, m] of
+    late polynomials that are a degree apart along each axis.
+    """
+    powers, width = exponents(d, p), 2 if p > 3 else 1
+    total, gap = powers.sum(1)[:, None], min(p - width, 2)
+    last, before = (
+        powers / total.clip(1) * (total > top - width) * (total <= top) for top in (p, p - gap)
+    )
+    place = {tuple(power): i for i, power in enumerate(powers.tolist())}
+    lower = np.array(
+        [np.flatnonzero(own) for own in ((total >= p - 2) & (total < p) & (powers > 0)).T]
+    )
+    pairs = zip(lower, np.eye(d, dtype=int), strict=True)
+    upper = np.array([[place[tuple(power)] for power in powers[own] + unit] for own, unit in pairs])
+    return last, before, gap, lower, upper

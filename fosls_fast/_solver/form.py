@@ -88,15 +88,19 @@ class Form:
 
     def truncated(self, degrees: Indices) -> Form:
         """The same form on the functions of lower degrees. It shares all that is known of this."""
-        form, space = copy.copy(self), self.basis.space
+        form = copy.copy(self)
         vars(form).pop("cholesky", None)
-        ends = (space.starts + space.with_degrees(degrees).sizes)[self.basis.cell_of]
-        form.degrees, form.active = degrees, np.arange(space.size) < ends
+        form.degrees, form.active = degrees, self.basis.space.leading(degrees)
         return form
 
     @functools.cached_property
     def cholesky(self) -> Cholesky:
         return Cholesky(self.basis.pattern, self.basis.space.with_degrees(self.degrees).sizes)
+
+    def norm(self, functions: Array) -> float:
+        """The RMS over the domain of a function, or the root of several's summed mean squares."""
+        largest = abs(functions).max() or 1.0
+        return float(largest * np.sqrt(((functions / largest) ** 2 @ self.basis.shares).sum()))
 
     def jets(self, functions: Array) -> Jets:
         basis = self.basis
@@ -220,10 +224,30 @@ class Form:
         totals = np.array(
             [np.bincount(sides + 1, row * self.basis.near.w, len(names) + 1) for row in heat]
         )
-        for axis in self.problem.periodic:
-            low, high = (1 + names.index("xyz"[axis] + end) for end in ("min", "max"))
-            totals[:, low] = -totals[:, high]
+        for low, high in self._periodic:
+            totals[:, 1 + low] = -totals[:, 1 + high]
         return totals[:, 1:] * self.unit
+
+    def inflow_weights(self, stiffness: Stiffness, h: Array) -> Array:
+        """The same as weights [sides, N] of a function's unknowns, where the data are zero."""
+        basis, faces = self.basis, len(self.basis.far.w)
+        penalty = stiffness.penalties[0] + np.concatenate([stiffness.penalties[1], h])
+        chosen = (basis.sides == np.arange(len(self.problem.domain.sides))[:, None])[:, None] * 1.0
+        for low, high in self._periodic:
+            chosen[low] = -chosen[high]
+        weights = basis.near.integrate(chosen * np.vstack([-penalty, stiffness.conormals[0]]))
+        if self._periodic:
+            far = np.vstack([penalty[:faces], stiffness.conormals[1]])
+            weights += basis.far.integrate(chosen[..., :faces] * far)
+        return weights * self.unit
+
+    @property
+    def _periodic(self) -> list[list[int]]:
+        """The lower and upper side of each periodic axis. Only the upper has points."""
+        names = self.problem.domain.sides
+        return [
+            [names.index("xyz"[k] + end) for end in ("min", "max")] for k in self.problem.periodic
+        ]
 
     def cell_tensors(self, conduction: Conduction) -> tuple[Array, bool]:
         """A Λ [C, d, d] for each cell, and whether that is the whole law."""

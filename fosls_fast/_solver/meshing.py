@@ -37,10 +37,28 @@ class Mesher:
         """A space on `base` that is also cut along the survey's boxes."""
         tree, d = self.cut(self.base, boxes), self.layout.domain.dimension
         mesh = Mesh.of(self.layout, tree, self.watch)
-        degree = self.degree
-        while degree > 2 and len(mesh) * math.comb(degree + d, d) > SETTINGS.first_unknowns[d - 1]:
-            degree -= 1
-        return self._on(mesh, np.full(len(mesh), degree))
+        space = self._on(mesh, np.full(len(mesh), 2))
+        degrees = np.arange(2, SETTINGS.most_degree[d - 1] + 1)
+        works = work(space, np.broadcast_to(degrees, (len(mesh), len(degrees)))).sum(0)
+        cheap = (works <= SETTINGS.free_work) & (
+            degrees <= self.degree + SETTINGS.most_raise[d - 1]
+        )
+        cheap |= (works <= SETTINGS.first_work + works[0]) & (degrees <= self.degree)
+        return space.with_degrees(np.full(len(mesh), degrees[cheap].max()))
+
+    def graded(self, tree: Tree, degrees: Indices, sizes: Array) -> tuple[Tree, Indices]:
+        """A tree graded until the leaves at each site fit `sizes`, and its degrees by node.
+
+        The error of a layer falls with its size, so degrees fall towards the site as well.
+        """
+        some, sides = np.isfinite(sizes), tree.hi - tree.lo
+        lo, hi = self.corners.lo[some], self.corners.hi[some]
+        new = tree.grade(lo, hi, sizes[some], SETTINGS.grading, self.layout.tol)
+        shrunk = np.sort(np.log((new.hi - new.lo) / new.inherit(sides)), 1)[:, 1]
+        layers = (shrunk / math.log(SETTINGS.grading) + 0.1).astype(np.intp)
+        degrees = new.inherit(degrees)
+        lowered = degrees - (SETTINGS.slope * layers).astype(np.intp)
+        return new, lowered.clip(degrees.clip(max=SETTINGS.innermost))
 
     def space(self, tree: Tree, degrees: Indices) -> Space:
         """The space on a tree, with the degrees by node of one that it was cut from."""
@@ -169,10 +187,12 @@ class Mesher:
         return found
 
     def unresolved(self, mesh: Mesh) -> tuple[Indices, Indices]:
-        """The pairs of a leaf and a site that touch, but for the sites with corner functions."""
-        leaf, site = mesh.tree.touching(self.corners.lo, self.corners.hi, self.layout.tol)
-        plain = ~np.isin(site, list(self._enriched))
-        return leaf[plain], site[plain]
+        """The pairs of a leaf and a singular site without corner functions that touch."""
+        sites = np.array([i for i in np.flatnonzero(self.singular) if i not in self._enriched], int)
+        leaf, k = mesh.tree.touching(
+            self.corners.lo[sites], self.corners.hi[sites], self.layout.tol
+        )
+        return leaf, sites[k]
 
     def flux_weights(self, space: Space) -> Array:
         """Weights by cell that give the flux a finite norm, though it is 1/r at a jump in u."""
@@ -195,7 +215,7 @@ class Mesher:
         (centres, radii), d = self._holes, mesh.centres.shape[1]
         if not (self.isotropic and 0 < len(radii) <= SETTINGS.most_holes):
             return
-        half = abs(np.linalg.inv(mesh.frames)).sum(2)
+        half = mesh.extents
         _, near = KDTree(centres).query(mesh.centres, range(1, 1 + min(len(radii), 4)))
         offsets = abs(mesh.centres[:, None] - centres[near])
         # The corner of a cell's box that is farthest from the centre says which side it is on.
@@ -252,6 +272,18 @@ class Mesher:
                 g = isotropic_axes(wedge.conductivity)
                 g = g / (2 * g @ middle)  # the far corner is at z = 1, opposite the logarithm's cut
                 yield cell, points[k], np.array([g.real, g.imag]), np.array(_terms(chain))
+
+
+def work(space: Space, degrees: Indices) -> Array:
+    """What each cell would cost at each of its degrees [C, m], in units of about a microsecond.
+
+    For n unknowns that is n^1.5 where the factorisation counts most, and n² in space, where the
+    matrix is iterated on. Cells that are no plain boxes also cost geometry and a QR.
+    """
+    d, plain = space.dimension, space.mesh.whole & (space.corner_of < 0)
+    n = np.array([math.comb(p + d, d) for p in range(degrees.max() + 1)])
+    each = (n**2 / 6 if d == 3 else n**1.5)[degrees]
+    return np.where(plain[:, None], each + 20, 4 * each + 1000)
 
 
 def _terms(chain: Chain) -> list[tuple[float, float, float]]:

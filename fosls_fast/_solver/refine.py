@@ -1,8 +1,20 @@
-"""From errors by cell to a better space: higher degrees where u is smooth, else smaller cells."""
+"""From errors by cell to a better space.
+
+Each cell has candidates: a number of pieces along each axis, and a degree. The decay of its
+coefficients predicts the error that each would leave. The cells then take those that minimise
+work + λ·error, with one λ for all, which is the least at which the errors add up to the aim.
+
+Coefficients decay by ρ from degree to degree if the nearest singularity lies on the Bernstein
+ellipse of that ratio. If it lies beyond an end, n pieces that grow geometrically from there all
+have the decay tanh(artanh(ρ)/n).
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,120 +22,164 @@ from .._problems.geometry.records import Array, Indices, Mask
 from .._spaces.space import Space
 from .._spaces.tree import Tree
 from .estimate import Regularity
-from .meshing import Mesher
+from .meshing import Mesher, work
 from .settings import SETTINGS
 
 
-def mark(shares: Array, reduction: float) -> Mask:
-    """The fewest cells that leave little enough for this reduction (Dörfler's criterion)."""
-    order = np.argsort(shares)
-    marked = np.ones(len(shares), bool)
-    left = np.clip(reduction**2 / 3, *SETTINGS.unmarked) * shares.sum()
-    marked[order[np.cumsum(shares[order]) < left]] = False
-    return marked
+class Choice(NamedTuple):
+    """For each cell."""
+
+    pieces: Indices  # [C, d]; across a singular site, one more than the new layers
+    degrees: Indices
 
 
 def refine(
-    mesher: Mesher, space: Space, shares: Array, regularity: Regularity, reduction: float
+    mesher: Mesher, space: Space, errors: Array, regularity: Regularity, lower: bool = False
 ) -> Space | None:
-    """A space whose error is smaller by about `reduction`; None if no cell can be improved."""
-    mesh, tree, tol, d = space.mesh, space.mesh.tree, mesher.layout.tol, space.dimension
-    marked = mark(shares, reduction)
-    # Each marked cell aims at an equal part of the squared error that is allowed.
-    needs = np.sqrt(reduction**2 * shares.sum() / (2 * marked.sum()) / shares.clip(1e-300)).clip(
-        1e-12, 0.5
-    )
-    leaf, site = mesher.unresolved(mesh)
-    at_singular = np.isin(mesh.leaves, leaf[mesher.singular[site]])
-    rough = _rough_axes(space, regularity)
-    # What corner functions leave is small and shows no pattern, and a split would only spread it.
-    decay = np.where(
-        space.corner_of < 0, regularity.decay, regularity.decay.clip(max=SETTINGS.idle)
-    )
-    raised, wanted = _choose(space.degrees, decay, needs, rough.sum(1) / d, d)
-    wanted = np.where(
-        decay < SETTINGS.smooth, wanted, np.maximum(wanted, space.degrees.clip(max=mesher.degree))
-    )
-    # At a singular site a degree gains only a power, unless the data leave that singularity idle.
-    at_singular &= (regularity.decay > SETTINGS.idle) & (space.degrees > 2)
-    raised &= marked & ~at_singular
-    degrees = np.zeros(len(tree.axes), np.intp)
-    np.maximum.at(degrees, mesh.leaves, np.where(marked & ~at_singular, wanted, space.degrees))
+    """A space on which `errors` [C] would sum to less than 1; None if no cell can be improved.
 
-    # Singular sites get layers, as many as their exponent says are needed.
-    need = np.ones(len(tree.axes))
-    np.minimum.at(need, mesh.leaves[marked & at_singular], needs[marked & at_singular])
-    chosen = (need[leaf] < 1) & mesher.singular[site]
-    lo, hi = mesher.corners.lo, mesher.corners.hi
-    layers = np.log(need[leaf]) / (mesher.rates[site] * math.log(SETTINGS.grading))
-    layers = np.round(layers).clip(1, SETTINGS.most_new_layers[d - 1])
-    sides = ((tree.hi - tree.lo)[leaf] * (hi - lo <= tol)[site]).max(1, initial=0)
-    sizes = np.full(len(lo), np.inf)
-    np.minimum.at(sizes, site[chosen], (sides * SETTINGS.grading**layers)[chosen])
-
-    new = _split(mesher, space, np.flatnonzero(marked & ~raised & ~at_singular), regularity, rough)
-    if (some := np.isfinite(sizes)).any():
-        new = new.grade(lo[some], hi[some], sizes[some], SETTINGS.grading, tol)
-    if len(new.axes) == len(tree.axes) and not raised.any():
-        return None
-    return mesher.space(new, degrees)
-
-
-def _choose(
-    degrees: Indices, decay: Array, needs: Array, share: Array, d: int
-) -> tuple[Mask, Indices]:
-    """Whether a higher degree meets each cell's need for less work than a split; and the degree.
-
-    The error goes as decay^p, and halving a cell about halves the decay. Work goes as the square
-    of a cell's unknowns, times the cells that a split along this `share` of the axes makes.
+    The errors are squares, or products of two like errors. Degrees fall only if they may `lower`.
     """
-    rate = np.log(decay.clip(0.03, 0.9))
-    alone = degrees + np.log(needs) / rate
-    halved = (np.log(needs) + degrees * rate) / (rate + math.log(SETTINGS.halving))
-    most = np.minimum(degrees + SETTINGS.most_raise[d - 1], SETTINGS.most_degree[d - 1])
-    raised = (alone + 2 < (np.maximum(halved, degrees - 1) + 2) * 2 ** (share / 2)) & (
-        degrees < most
+    mesh, tree, tol = space.mesh, space.mesh.tree, mesher.layout.tol
+    leaf, site = mesher.unresolved(mesh)
+    lo, hi = mesher.corners.lo, mesher.corners.hi
+    flat = (hi - lo <= tol)[site]
+    across, rates = np.zeros(tree.lo.shape, bool), np.full(len(tree.axes), 2.0)
+    np.logical_or.at(across, leaf, flat)
+    np.minimum.at(rates, leaf, mesher.rates[site])
+    # At a singular site a degree gains only a power, unless the data leave that singularity idle.
+    active = (regularity.decay > SETTINGS.idle) | (space.degrees < 4)
+    across = across[mesh.leaves] & active[:, None]
+    regularity = _along_boxes(space, regularity)
+    divisible = (tree.hi - tree.lo)[mesh.leaves] > 1e4 * tol
+    pieces, degrees = choose(
+        space, errors, regularity, across, rates[mesh.leaves], divisible, lower
     )
-    raised = (raised & (decay < SETTINGS.smooth)) | (degrees < 3)  # at 2, the decay says little
-    split = np.round(halved).clip(
-        np.maximum(degrees - 2, np.minimum(degrees, 4)), degrees + (decay < SETTINGS.smooth)
+
+    new = _split(space, np.where(across, 1, pieces), errors, regularity)
+    layers, wanted = np.zeros((2, len(tree.axes)), np.intp)
+    np.maximum.at(layers, mesh.leaves, (pieces * across).max(1) - 1)
+    np.maximum.at(wanted, mesh.leaves, degrees)
+    if (chosen := layers[leaf] > 0).any():
+        sides = ((tree.hi - tree.lo)[leaf] * flat).max(1)
+        sizes = np.full(len(lo), np.inf)
+        np.minimum.at(sizes, site[chosen], (sides * SETTINGS.grading ** layers[leaf])[chosen])
+        new, wanted = mesher.graded(new, new.inherit(wanted), sizes)
+    if len(new.axes) == len(tree.axes) and (degrees <= space.degrees).all():
+        return None
+    return mesher.space(new, wanted)
+
+
+def choose(
+    space: Space,
+    errors: Array,
+    regularity: Regularity,
+    across: Mask,
+    rates: Array,
+    divisible: Mask,
+    lower: bool,
+) -> Choice:
+    """The candidates that meet the aim for the least work.
+
+    `across` [C, d] marks the axes across a singular site, where the error goes as size^`rates`.
+    """
+    d, p = space.dimension, space.degrees[:, None, None, None]
+    counts, steps = _candidates(d, lower)
+    # Axes below: cell, axis, pieces, degree.
+    n, q = (
+        np.arange(1.0, counts.max() + 1)[:, None],
+        (p + steps).clip(2, SETTINGS.most_degree[d - 1]),
     )
-    return raised, np.minimum(
-        np.where(raised, np.ceil(alone), split), np.minimum(most, degrees * 3 // 2)
-    ).astype(np.intp)
+    decay = regularity.decays.clip(*SETTINGS.decays)
+    # What corner functions leave is small and shows no pattern, and a split would only spread it.
+    enriched = space.corner_of >= 0
+    decay[enriched] = SETTINGS.idle
+    decay[space.degrees < 3] = decay[space.degrees < 3].clip(SETTINGS.unknown_decay)
+    decay, rate = decay[..., None, None], rates[:, None, None, None]
+    log = q * np.log(np.tanh(np.arctanh(decay) / n)) - p * np.log(decay)
+    # A slow decay may well be a power law, on which degrees and even pieces gain less.
+    even = abs(regularity.lean) < SETTINGS.lopsided
+    power = p * np.log(decay) * np.log(q / p * np.where(even[..., None, None], n, n * n))
+    left = np.exp(2 * np.where(decay > SETTINGS.smooth, np.maximum(log, power), log))
+    layered = (SETTINGS.grading ** (n - 1) * (p / q) ** 2) ** rate
+    layered = layered + (n > 1) * SETTINGS.ring ** (q - 1.0) * (p / 3) ** (2 * rate)
+    left = np.where(across[..., None, None], layered, left)
+    left *= (errors[:, None] * regularity.roughness)[..., None, None]
+    left = left[:, np.arange(d), counts - 1].sum(2)  # cell, counts, degree
+
+    layers = (counts * across[:, None]).max(2)
+    cells = np.where(across[:, None], 1, counts).prod(2) * (2 * layers - 1).clip(1) ** (
+        across.sum(1, keepdims=True) / 2
+    )
+    cells[enriched] **= 3
+    cost = cells[..., None] * work(space, q[:, 0, 0])[:, None]
+    cost[((counts > 1) & ~divisible[:, None]).any(2)] = np.inf
+    left, cost = left.reshape(len(errors), -1), cost.reshape(len(errors), -1)
+
+    rows, now = np.arange(len(errors)), work(space, space.degrees[:, None]).sum()
+    free, aim = SETTINGS.free_work, SETTINGS.aim
+    low, high = np.log(now / errors.sum()) + np.array([-6.0, 30.0])
+    for _ in range(12):
+        best = (cost + math.exp(middle := (low + high) / 2) * left).argmin(1)
+        error, spent = left[rows, best].sum(), cost[rows, best].sum()
+        enough = error < aim and (spent > free or error < SETTINGS.spare * aim)
+        if enough or (spent > SETTINGS.growth[d - 1] * now + free and error < errors.sum() / 2):
+            high = middle
+        else:
+            low = middle
+    which, step = np.divmod((cost + math.exp(high) * left).argmin(1), len(steps))
+    return Choice(counts[which], q[rows, 0, 0, step])
 
 
-def _rough_axes(space: Space, regularity: Regularity) -> Mask:
-    """[C, d]: the axes along which a cell is best cut."""
-    frames, roughness = space.mesh.frames, regularity.roughness
-    rough = roughness >= SETTINGS.axis_share * roughness.max(1, keepdims=True)
-    turned = np.count_nonzero(frames, (1, 2)) > space.dimension  # its axes are not the box's
-    extent = abs(np.linalg.inv(frames[turned])).sum(2)
-    rough[turned] = extent >= extent.max(1, keepdims=True, initial=0) / 2
-    return rough
+@functools.cache
+def _candidates(d: int, lower: bool) -> tuple[Indices, Indices]:
+    """The pieces [K, d], and the changes of degree."""
+    each = range(1, 1 + SETTINGS.most_pieces[d - 1])
+    steps = np.arange(-SETTINGS.most_drop * lower, 1 + SETTINGS.most_raise[d - 1])
+    return np.array(list(itertools.product(each, repeat=d))), steps
 
 
-def _split(
-    mesher: Mesher, space: Space, cells: Indices, regularity: Regularity, rough: Mask
-) -> Tree:
-    """Cut these cells' boxes along their rough axes: near one end if the trouble lies there."""
-    mesh, tree, d = space.mesh, space.mesh.tree, space.dimension
-    cells = cells[np.unique(mesh.leaves[cells], return_index=True)[1]]
-    leaves, lean = mesh.leaves[cells], regularity.lean[cells]
-    half = abs(np.linalg.inv(mesh.frames[cells])).sum(2)
+def _along_boxes(space: Space, regularity: Regularity) -> Regularity:
+    """For cells whose axes are not their box's: an even share along each long side of that."""
+    frames, (decay, decays, roughness, lean) = space.mesh.frames, regularity
+    turned = np.count_nonzero(frames, (1, 2)) > space.dimension
+    lean = lean * space.mesh.whole[:, None]
+    if not turned.any():
+        return regularity._replace(lean=lean)
+    extent = space.mesh.extents**2
+    roughness = np.where(turned[:, None], extent / extent.sum(1, keepdims=True), roughness)
+    return Regularity(decay, np.where(turned[:, None], decay[:, None], decays), roughness, lean)
+
+
+def _split(space: Space, pieces: Indices, errors: Array, regularity: Regularity) -> Tree:
+    """Cut each leaf as its worst cell asks, in pieces that shrink towards the end in trouble."""
+    mesh, tree = space.mesh, space.mesh.tree
+    cells = np.flatnonzero(pieces.max(1) > 1)
+    cells = cells[np.argsort(-errors[cells], kind="stable")]
+    leaves, firsts = np.unique(mesh.leaves[cells], return_index=True)
+    cells = cells[firsts]
+    half = mesh.extents[cells]
     lo = np.maximum(mesh.centres[cells] - half, tree.lo[leaves])
     hi = np.minimum(mesh.centres[cells] + half, tree.hi[leaves])
-    rough = rough[cells] & (hi - lo > 1e3 * mesher.layout.tol)
-    layer = (abs(lean) > SETTINGS.lopsided) & (
-        mesh.whole[cells] & (regularity.decay[cells] > SETTINGS.smooth)
-    )[:, None]
-    cuts = lo + (hi - lo) * (0.5 + layer * np.sign(lean) * (0.5 - SETTINGS.grading))
+    # The logarithm of the growth from end to end, rounded so that neighbours' cuts often align.
+    lean, pieces, step = regularity.lean[cells], pieces[cells], -math.log(SETTINGS.grading)
+    growth = 4 * np.arctanh(regularity.decays[cells].clip(0, SETTINGS.decays[1]))
+    growth = step * np.minimum(np.round(growth / step), pieces)
+    growth = 1e-12 - growth * np.sign(lean) * (abs(lean) > SETTINGS.lopsided)
     owner = np.arange(len(leaves))
-    for axis in range(d):
-        now, first = rough[owner, axis], len(tree.axes)
-        tree = tree.split(leaves[now], np.full(now.sum(), axis), cuts[owner[now], axis])
-        leaves = np.r_[leaves[~now], np.arange(first, len(tree.axes))]
-        owner = np.r_[owner[~now], owner[now].repeat(2)]
+    for axis in range(space.dimension):
+        done = [(leaves[:0], owner[:0])]
+        for k in range(1, pieces[:, axis].max(initial=1) + 1):
+            more = pieces[owner, axis] > k
+            done.append((leaves[~more], owner[~more]))
+            if len(owner := owner[more]):
+                g, first = growth[owner, axis], len(tree.axes) + 2 * np.arange(len(owner))
+                share = np.expm1(g * k / pieces[owner, axis]) / np.expm1(g)
+                cuts = lo[owner, axis] + (hi - lo)[owner, axis] * share
+                tree = tree.split(leaves[more], np.full(len(owner), axis), cuts)
+                done.append((first, owner))
+                leaves = first + 1
+        leaves, owner = map(np.concatenate, zip(*done, strict=True))
     return tree
 
 

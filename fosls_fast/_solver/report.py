@@ -15,7 +15,7 @@ from .._problems.conditions import Radiation
 from .._problems.geometry.records import Array, Mask
 from .._results.field import Residuals
 from .._results.polynomials import Window
-from .approximation import Approximation, norm, norms
+from .approximation import Approximation, norms
 from .estimate import Estimate
 from .settings import SETTINGS
 from .times import Sample
@@ -179,8 +179,8 @@ def _drift(fine: Approximation, coarse: Approximation) -> float:
     if fine.drift is None or coarse.drift is None:
         return 0.0
     form, (change, count) = fine.form, fine.drift
-    size, other = norm(form, change), form.basis.embed(coarse.form.basis, coarse.drift[0])
-    real = norm(form, change - other) < size / 2 and size > 1e-13 * norm(form, fine.functions)
+    size, other = form.norm(change), form.basis.embed(coarse.form.basis, coarse.drift[0])
+    real = form.norm(change - other) < size / 2 and size > 1e-13 * form.norm(fine.functions)
     return size * (count - 1) if real else 0.0
 
 

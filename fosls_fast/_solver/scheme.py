@@ -23,6 +23,7 @@ from .approximation import Integrator
 from .coefficients import Coefficients
 from .form import Form
 from .limits import Deadline, require_room
+from .meshing import work
 from .modal import Modal
 from .settings import SETTINGS
 from .steady import saturated, steady
@@ -85,7 +86,7 @@ class Scheme:
             plan = replace(plan, cap=max(plan.cap, SETTINGS.cap_accuracy / plan.accuracy))
         direct = self.scales.anisotropy <= SETTINGS.straight_cap
         d, probe = self.problem.dimension, space
-        if space.size < SETTINGS.first_unknowns[d - 1] / 2:
+        if work(space, space.degrees[:, None]).sum() < SETTINGS.first_work:
             probe = space.with_degrees(space.degrees.clip(SETTINGS.probe_degree[d - 1]))
         while plan.cap < self.scales.anisotropy and saturated(
             self.form(replace(plan, space=probe)), direct
@@ -150,4 +151,6 @@ class Scheme:
             order = sum(self.tol < limit for limit in SETTINGS.order_limits)
             return Stepping(survey, start, shortest, order)
         busiest = np.diff(survey.times).min() if survey.changing else math.inf
+        if before is not None and not len(survey.jumps):  # nothing starts afresh
+            shortest = 2 * span
         return Modal(survey, start, min(shortest, max(busiest, SETTINGS.briefest * span)))

@@ -27,7 +27,7 @@ class Settings:
 
     # The first space.
     degrees_per_digit: float = 0.8  # smooth solutions gain a digit and a quarter a degree
-    first_unknowns: tuple[int, ...] = (600, 1500, 3000)  # a round this small costs mostly Python
+    first_work: float = 1.5e4  # that the first space may spend on its degrees; see `meshing.work`
     most_degree: tuple[int, ...] = (20, 18, 13)  # beyond this a split is cheaper than a degree
     grading: float = 0.3  # of one layer to the next: above the optimal 0.17, as degrees are low
     singular: float = 0.95  # exponents above this are left to the degrees
@@ -40,31 +40,51 @@ class Settings:
     multipole_reach: float = 1.0  # cells get them within this many of their own sizes of the centre
     hole: float = 4.0  # the size of the first cells round a circle or sphere, in radii
 
+    # The linear solve.
+    direct_flops: float = 3e9  # of a factorisation; below this, iterating could save little
+    byte_flops: float = 2.5  # that take as long as reading a byte
+    iterations: int = 10  # of conjugate gradients, as a rule
+    most_iterations: int = 150  # after which the whole matrix is factored after all
+    solves: int = 10  # with one matrix of a transient, as a rule
+    dual: float = 0.02  # the reduction asked of the dual problem, which only gives weights
+
     # The estimate.
     parity_degree: int = 5  # from here the coarse space is two lower, since symmetry may idle one
     safety: float = 2.0  # on the error that the decay of the coefficients implies
     least_factor: tuple[float, float] = (0.5, 0.15)  # of the gap, for a drop of one and two degrees
+    locked_factor: float = 0.6  # the least under an anisotropy above the cap
     most_factor: float = 4.0  # the same where the coefficients hardly decay
     least_flux: float = 1e-4  # of what u could drive; a smaller flux is measured against this
     expected: float = 0.3  # of the spread of given values, that u is taken to vary by until known
     peak: float = 30.0  # the error at a point, over its RMS, that is no proof of a wrong value
     ringing: float = 0.01  # of the change since t = 0; a larger gap marks an unresolved layer
+    missed_heat: float = 3.0  # the weight of quadrature errors, which spoil every outflow alike
     luck: float = 6.0  # standard deviations of the quadrature errors that are allowed for
     jump_reach: float = 0.1  # of the domain; nearer to a jump, the infinite flux counts for less
     sketch: int = 8  # random mixes of a transient's snapshots, which give a norm to about 25%
 
     # Refinement.
-    smooth: float = 0.5  # a decay from degree to degree above this may well be only a power law
+    smooth: float = 0.45  # a decay from degree to degree above this may well be only a power law
     idle: float = 0.15  # and one below this, at a singular site, is not the singularity's
-    halving: float = 0.55  # what halving a cell does to the decay: 0.5 far from any trouble
-    unmarked: tuple[float, float] = (0.003, 0.1)  # limits on the squared error that a round leaves
-    most_raise: tuple[int, ...] = (6, 5, 3)  # degrees in one round
-    most_new_layers: tuple[int, ...] = (4, 4, 2)
-    axis_share: float = 0.15  # of the roughest axis's tail, above which an axis is cut too
+    decays: tuple[float, float] = (0.03, 0.8)  # the range in which a measured decay is believed
+    unknown_decay: float = 0.3  # the least at degree 2, whose coefficients say little
+    ring: float = 0.12  # what a degree leaves of the squared error in the layers round a site
+    slope: float = 0.75  # degrees that a layer is worth, at an exponent of 2/3
+    innermost: int = 3  # the least degree that this leaves
+    aim: float = (
+        0.4  # of the squared error that is allowed, so that one more round is seldom needed
+    )
+    spare: float = 1e-3  # times that, where the work is free
+    free_work: float = 6e3  # what a round costs in Python, however small
+    growth: tuple[float, ...] = (8, 4, 3)  # of the work in a round, as far as predictions hold
+    most_raise: tuple[int, ...] = (8, 8, 3)  # degrees in one round
+    most_drop: int = 2
+    most_pieces: tuple[int, ...] = (5, 4, 3)  # along an axis in one round
     lopsided: float = 0.75  # the correlation of successive coefficients that marks a layer
     merging: float = 0.3  # of tol, that a cell may lose when a new window merges it with another
     noise: float = 1e4  # times the rounding of u, below which a stalled error is rounding too
     stall_rounds: int = 4  # without halving the error
+    few_unknowns: int = 3000  # that count as spent already, for the next limit
     flux_growth: int = 8  # in unknowns, that may be spent on the flux once u has converged
 
     # Iterations, as shares of tol.
@@ -75,7 +95,14 @@ class Settings:
     retries: int = 2  # on finer meshes, before a nonlinear iteration is taken to diverge
     settling: float = 0.01  # of a window, after which its times must be right
     briefest: float = 1e-5  # of a window; the response to a shorter pulse is right only in the mean
-    shift_ratio: float = 30.0  # between Krylov shifts; each costs one factorisation
+    shift_ratio: tuple[float, float] = (
+        20.0,
+        300.0,
+    )  # between Krylov shifts, if factors are dear too
+    dear_factor: float = 40.0  # flops a byte, above which a factorisation costs over eight solves
+    deflation: float = 0.03  # of the accuracy, below which a Krylov vector adds nothing
+    lag: float = 3.0  # the last change of a Krylov iteration, over the error that is left
+    matrix_rounding: float = 1e-15  # of a slow rate, over the fastest rate of a cell's mean
     most_krylov: int = 40  # blocks for each shift
     step: float = 2.5  # times that, for the local error of a time step, which later ones damp
     coarse_steps: float = 4.0  # times that, on the coarse space: its error is about three times

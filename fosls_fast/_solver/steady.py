@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from .._problems.geometry.records import Array
 from .._results.polynomials import Window
-from .approximation import Approximation, norm, variation
+from .approximation import Approximation, variation
 from .factors import Factors, assemble
 from .form import Conduction, Data, Form
 from .limits import Diverged
@@ -52,11 +53,11 @@ def steady(form: Form, accuracy: float, size: float, like: Window | None) -> App
     """
     basis, nonlinear = form.basis, form.problem.nonlinear
     u = np.zeros((1, basis.space.size))
-    if like is not None and nonlinear:
+    if like is not None and (nonlinear or form.cholesky.flops > SETTINGS.direct_flops):
         u = basis.project(like.shapes.at(basis.inside.x, False).T) * form.active
     state = State.of(form, u, None)
     factors = _factor(form, state)
-    for cells in factors.floating if like is None or not nonlinear else ():
+    for cells in factors.floating if not u.any() else ():
         u[:, basis.space.starts[cells]] = -form.offset
         state = State.of(form, u, None, state)
     extra, changes = None, []
@@ -65,10 +66,9 @@ def steady(form: Form, accuracy: float, size: float, like: Window | None) -> App
         if nonlinear:
             state, factors = _newton(form, state, factors, extra, accuracy)
         else:
-            state = State.of(
-                form, state.u + factors.solve(state.residual(form, extra)), None, state
-            )
-        changes.append(norm(form, state.u - before))
+            change = factors.solve(state.residual(form, extra), error=accuracy * size)
+            state = State.of(form, state.u + change, None, state)
+        changes.append(form.norm(state.u - before))
         size, count = variation(form, state.u), len(changes)
         if state.conduction.parallel is None:
             slow = count > 2 and changes[-1] > changes[-2] / 2
@@ -117,12 +117,13 @@ def saturated(form: Form, direct: bool) -> bool:
 def _factor(form: Form, state: State) -> Factors:
     """The symmetric part of the Jacobian, less any of it that is not definite."""
     basis, h = form.basis, state.data.h
-    absorption = form.absorption(None, state.jets, norm(form, state.u) + abs(form.offset) or 1.0)
+    absorption = form.absorption(None, state.jets, form.norm(state.u) + abs(form.offset) or 1.0)
     grounded = np.zeros(len(basis.volumes), bool)
     grounded[basis.near.cells[form.walls][form.fixed | (h > 0)]] = True
     if absorption is not None:
         grounded[basis.inside.cells[absorption > 0]] = True
-    return Factors(form, assemble(form, state.conduction, h, absorption), grounded)
+    solves = math.inf if form.problem.nonlinear or not basis.isotropic else 2
+    return Factors(form, assemble(form, state.conduction, h, absorption), grounded, solves)
 
 
 def _newton(
@@ -139,8 +140,8 @@ def _newton(
     scale, length = np.sqrt(form.basis.volumes[form.basis.cell_of]), 1.0
     for _ in range(SETTINGS.most_newton):
         correction = partial(_correction, form, state, factors, extra)
-        here, level = correction(state.u), norm(form, state.u) + abs(form.offset)
-        if (distance := norm(form, here)) <= max(
+        here, level = correction(state.u), form.norm(state.u) + abs(form.offset)
+        if (distance := form.norm(here)) <= max(
             accuracy * variation(form, state.u), 10 * ROUNDING * level
         ):
             return State.of(form, state.u + here, None, state), factors
@@ -154,7 +155,7 @@ def _newton(
             if length < SETTINGS.least_newton and form.nonlinear_law and distance > 1e-3 * level:
                 step, length = here[0], SETTINGS.picard
                 break
-            if length * norm(form, step) < 1e-6 * min(distance, level or distance):
+            if length * form.norm(step) < 1e-6 * min(distance, level or distance):
                 if distance < 1e-11 * level:  # rounding, not the nonlinearity
                     return state, factors
                 raise Diverged("Newton's method finds no way down: there may be no steady state")
@@ -173,14 +174,14 @@ def _difference(
 ) -> Array:
     """The preconditioned Jacobian times v, in coordinates whose length is the L² norm."""
     scale = np.sqrt(form.basis.volumes[form.basis.cell_of])
-    step = 1e-7 * size / (norm(form, v / scale) or 1.0)
+    step = 1e-7 * size / (form.norm(v / scale) or 1.0)
     return (here - correction(u + step * v / scale))[0] * scale / step
 
 
 def _shorter(form: Form, correction: Correction, u: Array, limit: float) -> bool:
     try:
         with np.errstate(all="ignore"):
-            return norm(form, correction(u)) < limit
+            return form.norm(correction(u)) < limit
     except ValueError:  # the data are not finite so far out
         return False
 

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._linalg import triangle
+from .._linalg import Matrix, triangle
 from .._physics.survey import Survey
 from .._problems.geometry.records import Array
 from .._results.polynomials import Window
 from .._spaces.amplitudes import Amplitudes
-from .approximation import Approximation, norm, variation
+from .approximation import Approximation, variation
 from .assembly import mass_matrix
 from .factors import Factors, assemble, shifted
 from .form import Form
@@ -107,10 +107,10 @@ class Stepping:
             past = np.array([*times[-order:], new])
             slope = _lagrange(past, new, rate=True)
             guess = _extrapolate(times, states, order, new)
-            size = max(size, variation(form, states[-1]), norm(form, states[-1] - first))
+            size = max(size, variation(form, states[-1]), form.norm(states[-1] - first))
             # What goes wrong in the first instants has faded by the time that counts.
             slack = max(settling / (new - begin), 1.0) ** 0.75
-            noise = 100 * ROUNDING * (norm(form, guess) + abs(form.offset))
+            noise = 100 * ROUNDING * (form.norm(guess) + abs(form.offset))
             allowed = max(accuracy * SETTINGS.step * size * slack, noise)
             # Data that switch as a step ends come too late for it.
             when = new - (1e-11 * (end - begin) + 32 * np.spacing(end)) * (new == end)
@@ -160,7 +160,7 @@ class Stepping:
         ratios = {order: 2.0}
         for k in range(max(order - 1, 1), min(order + 1, self.order, len(times) - 1) + 1):
             span = (new - times[-k - 1]) * sum(1 / (new - t) for t in times[-k:])
-            error = norm(form, u - _extrapolate(times, states, k, new)) / span / (allowed or 1.0)
+            error = form.norm(u - _extrapolate(times, states, k, new)) / span / (allowed or 1.0)
             ratios[k] = min(
                 SAFETY * max(error, 1e-9) ** (-1 / (k + 1)), SETTINGS.step_growth[k - 1]
             )
@@ -182,7 +182,7 @@ class _Stepper:
         self.form, self.state = form, State.of(form, u, t)
         self.mass = mass_matrix(form.basis, form.capacity)
         self.factors: Factors | None = None
-        self._matrix: Array | None = None
+        self._matrix: Matrix | None = None
         self.shift, self._cap = 0.0, max(form.cap, SETTINGS.cap_accuracy / accuracy)
         size = np.ptp(form.problem.domain.bounds, axis=0).max()
         least = self.state.conduction.capped.tensors.values.min(0)
@@ -206,10 +206,13 @@ class _Stepper:
             state = State.of(form, self.state.u if u is None else u, t)
             self.state = state._replace(u=self.state.u, jets=self.state.jets)
             absorption = form.absorption(
-                t, state.jets, norm(form, state.u) + abs(form.offset) or 1.0
+                t, state.jets, form.norm(state.u) + abs(form.offset) or 1.0
             )
             self._matrix = assemble(form, state.conduction, state.data.h, absorption)
-        self.shift, self.factors = shift, shifted(form, self._matrix, shift * self.mass)
+        self.shift, self.factors = (
+            shift,
+            shifted(form, self._matrix, shift * self.mass, SETTINGS.solves),
+        )
 
     def solve(
         self, guess: Array, t: float, shift: float, memory: Array, allowed: float
@@ -238,8 +241,10 @@ class _Stepper:
         for _ in range(SETTINGS.most_chord):
             form.basis.watch()
             state = State.of(form, u, t, state)
-            change = self.factors.solve(state.residual(form, None) + form.mass(memory - shift * u))
-            size = norm(form, change)
+            change = self.factors.solve(
+                state.residual(form, None) + form.mass(memory - shift * u), 0.03
+            )
+            size = form.norm(change)
             first, u = first or size, u + damping * change
             if size <= max(SETTINGS.chord * allowed, 1e-6 * first):
                 self._found = state

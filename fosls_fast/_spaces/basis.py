@@ -19,6 +19,7 @@ from .quadrature import Quadrature
 from .table import Points, Table
 
 RIDGE = 1e-9  # a function that the earlier ones explain to this share is left unnormalised
+SLENDER = 2.5  # lower saves iterations, and makes the clusters larger
 
 
 class Basis:
@@ -36,6 +37,7 @@ class Basis:
         self.inside = inside = Table(space, quadrature.cells)
         self.volumes = inside.sums(np.ones(1))
         self.cell_of = np.repeat(np.arange(len(space.mesh)), space.sizes)  # of each unknown
+        self.shares = (self.volumes / self.volumes.sum())[self.cell_of]  # its cell's, of the domain
         self.general = np.flatnonzero(~quadrature.plain)  # the cells that need a QR
         n = space.sizes[self.general].max(initial=0)
         # Orthonormal functions are the space's times T; the space's are orthonormal ones times R.
@@ -73,6 +75,19 @@ class Basis:
         """Of the matrices of forms."""
         return Pattern(self.space.sizes, self.near.owners[: len(self.far.owners)], self.far.owners)
 
+    @functools.cached_property
+    def clusters(self) -> Pattern:
+        """The same with only the faces that are long for the thickness of both their cells.
+
+        Across those a function can vary quickly along the face at little cost in energy, so long
+        as both cells agree. Relaxing one cell at a time would not find it.
+        """
+        a, b = self.near.owners[: len(self.far.owners)], self.far.owners
+        normals, sizes = abs(self.normals[:, self.far.firsts[:-1]].T), self.space.mesh.extents
+        thickness = np.maximum((sizes[a] * normals).sum(1), (sizes[b] * normals).sum(1))
+        strong = (np.minimum(sizes[a], sizes[b]) * (1 - normals)).max(1) > SLENDER * thickness
+        return self.pattern.only(a[strong], b[strong])
+
     def project(self, values: Array) -> Array:
         """The functions [k, N] that are nearest to values [k, P] at the points inside."""
         return self.inside.integrate(values[:, None]) / self.volumes[self.cell_of]
@@ -88,6 +103,10 @@ class Basis:
         coefficients = np.zeros((*functions.shape[:-1], self.space.size))
         coefficients[..., self._places_of(coarse)] = coarse.to_space(functions)
         return self._transform(self._r, coefficients)
+
+    def truncate(self, coarse: Basis, functions: Array) -> Array:
+        """Nearly the nearest functions of a basis of no higher degrees."""
+        return functions if coarse is self else functions[..., self._places_of(coarse)]
 
     def restrict(self, coarse: Basis, loads: Array) -> Array:
         """The transpose of `embed`."""

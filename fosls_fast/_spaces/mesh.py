@@ -116,6 +116,11 @@ class Mesh(Cells):
         piece = np.repeat(np.arange(len(first)), counts)
         return np.where(counts[piece] > 1, np.arange(len(self)) - first[piece], -1)
 
+    @cached_property
+    def extents(self) -> Array:
+        """Half the size [C, d] of each cell along the axes."""
+        return abs(np.linalg.inv(self.frames)).sum(2)
+
     def box(self, cell: int) -> tuple[Array, Array]:
         return self.tree.lo[self.leaves[cell]], self.tree.hi[self.leaves[cell]]
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .._problems.geometry.records import Array, Indices
+from .._problems.geometry.records import Array, Indices, Mask
 from .mesh import Mesh
 
 TERMS = 5  # complex functions at a corner, each of which gives a real and an imaginary part
@@ -86,6 +86,11 @@ class Space:
 
     def with_degrees(self, degrees: Indices) -> Space:
         return replace(self, degrees=degrees)
+
+    def leading(self, degrees: Indices) -> Mask:
+        """The coefficients [N] that are left at lower degrees."""
+        ends = self.starts + self.with_degrees(degrees).sizes
+        return np.arange(self.size) < ends.repeat(self.sizes)
 
 
 def _multipoles(g: Array, offsets: Array) -> Array:

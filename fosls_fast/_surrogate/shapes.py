@@ -115,8 +115,8 @@ class Shapes:
             if squares.sum() <= allowed**2:
                 return changed or refined
             found = regularity(table, functions)
-            found.decay[fresh > 100 * near] = 1.0  # something lies between the cell's own points
-            better = refine(self.mesher, space, squares, found, allowed / squares.sum() ** 0.5)
+            found.roughen(fresh > 100 * near)  # something lies between the cell's own points
+            better = refine(self.mesher, space, squares / allowed**2, found)
             if better is None:
                 raise Exhausted("cells cannot be made smaller in float64")
             self._use(better)

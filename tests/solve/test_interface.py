@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from cases import SQUARE, h2, s5
+from cases import SQUARE, h2, s3, s5
 from generator import random_case
 from manufactured import Case, error
 
@@ -87,8 +87,8 @@ def test_running_out_of_time_carries_the_best_solution_and_says_where():
 
 def test_even_no_time_at_all_gives_a_first_solution():
     with pytest.raises(ff.NotConverged, match="max_seconds") as failure:
-        ff.solve(s5().problem, 1e-10, max_seconds=1e-6)
-    assert error(failure.value.solution, s5()) < 1e-4
+        ff.solve(s3(1.0).problem, 1e-10, max_seconds=1e-6)
+    assert error(failure.value.solution, s3(1.0)) < 1e-4
 
 
 def test_the_memory_limit_stops_it(monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -10,20 +11,23 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import fosls_fast as ff
-from fosls_fast._linalg import Cholesky, Pattern, extension
+from fosls_fast._linalg import Cholesky, Matrix, Pattern, extension
 from fosls_fast._physics.exponents import Wedge, exponents
 from fosls_fast._physics.survey import breaks
 from fosls_fast._problems.geometry import Sector
+from fosls_fast._solver import factors
 from fosls_fast._solver.adapt import Solver
-from fosls_fast._solver.estimate import estimate, regularity
+from fosls_fast._solver.estimate import Regularity, estimate, regularity
 from fosls_fast._solver.factors import Factors, assemble
 from fosls_fast._solver.limits import Deadline
-from fosls_fast._solver.refine import mark, refine
+from fosls_fast._solver.refine import choose, refine
 from fosls_fast._solver.steady import State, steady
 from fosls_fast._spaces.amplitudes import Amplitudes, Modes
 from fosls_fast._spaces.tree import Tree
 
-SQUARE = ff.Box([0, 0], [1, 1])
+SQUARE, WALL = ff.Box([0, 0], [1, 1]), ff.Dirichlet(0)
+ITERATED = replace(factors.SETTINGS, direct_flops=0, byte_flops=0, most_iterations=40)
+GRID, CHEQUERS = [np.linspace(0, 1, 17)] * 2, 1.0 + np.indices((16, 16)).sum(0) % 2
 
 
 @contextlib.contextmanager
@@ -45,6 +49,7 @@ def test_cholesky_solves_a_matrix_of_blocks_or_their_leading_parts(seed, native)
     dense, loads = np.zeros((sizes.sum(),) * 2), rng.normal(size=(1 + seed % 3, sizes.sum()))
     dense[pattern.entries] = rng.normal(size=pattern.length)
     dense += dense.T + 300 * np.eye(len(dense))
+    numbers = dense[pattern.entries]
     for some in sizes, rng.integers(1, sizes + 1):
         kept = np.concatenate([np.arange(n) < m for n, m in zip(sizes, some, strict=True)])
         expected = np.zeros(loads.shape)
@@ -52,10 +57,10 @@ def test_cholesky_solves_a_matrix_of_blocks_or_their_leading_parts(seed, native)
         with compiled(native):
             factor = Cholesky(pattern, some)
         assert np.allclose(
-            factor(dense[pattern.entries], lambda: None)(loads), expected, atol=1e-12
+            factor(Matrix(numbers, numbers), lambda: None)(loads), expected, atol=1e-12
         )
         with pytest.raises(np.linalg.LinAlgError):
-            factor(-dense[pattern.entries], lambda: None)
+            factor(Matrix(-numbers, numbers), lambda: None)
 
 
 TWINNED = {
@@ -162,6 +167,24 @@ def test_every_cell_conserves_heat(contrast):
     assert found.inflows[0, 0] == pytest.approx(-4 + 0.04 * np.pi + 8e-5, rel=1e-11)
 
 
+@pytest.mark.parametrize("wall", [ff.Robin(5, 0), ff.Neumann(0)])
+def test_two_level_iteration_agrees_with_the_factors_on_slender_cells(wall, monkeypatch):
+    layers = [ff.Material(ff.Box([0.3, 0, 0.5], [1, 0.6, 0.501]), 1e4, source=0.0)]
+    problem = ff.Diffusion(ff.Box([0] * 3, [1] * 3), 1, 1, boundary=wall, materials=layers)
+    for form in forms(problem, 1e-2)[2:]:
+        state = State.of(form, np.zeros((1, form.basis.space.size)), None)
+        loads = np.random.default_rng(0).normal(size=(2, len(form.active))) * form.basis.shares
+        grounded = np.full(len(form.degrees), isinstance(wall, ff.Robin))
+        direct, iterated = (
+            Factors(form, assemble(form, state.conduction, state.data.h, None), grounded, solves)
+            for solves in (np.inf, monkeypatch.setattr(factors, "SETTINGS", ITERATED) or 1)
+        )
+        assert form.norm(iterated.solve(loads) - direct.solve(loads)) < 1e-5 * form.norm(
+            direct.solve(loads)
+        )
+        assert iterated.iterated and not direct.iterated
+
+
 def test_the_estimate_blames_the_corner_that_spoils_the_rest():
     shape = ff.Polygon([(0, 0), (1, 0), (1, 1), (-1, 1), (-1, -1), (0, -1)])
     _, space, *pair = forms(ff.Diffusion(shape, 1, 1, boundary=ff.Dirichlet(0)), 1e-1)
@@ -173,27 +196,38 @@ def test_the_estimate_blames_the_corner_that_spoils_the_rest():
     assert (lo <= 0).all() and (hi >= 0).all()
 
 
-@pytest.mark.parametrize(
-    ("function", "cuts"),
-    [
-        (lambda x: np.exp(x.sum(1) / 2), []),
-        (lambda x: np.exp(-60 * x[:, 1]), [(1, 0.3)]),
-        (lambda x: abs(x[:, 0] - 0.43), [(0, 0.5)]),
-    ],
-)
-def test_refinement_raises_a_smooth_cell_and_cuts_a_rough_one_across_its_trouble(function, cuts):
-    solver, space, form, _ = forms(ff.Diffusion(SQUARE, 1, boundary=ff.Dirichlet(0)))
-    found = regularity(form.basis, form.basis.project(function(form.basis.inside.x)[None]))
-    better = refine(solver.mesher, space, np.ones(1), found, 0.1)
-    tree = better.mesh.tree
-    assert [*zip(tree.axes[tree.axes >= 0], tree.cuts.round(9), strict=False)] == cuts
-    assert cuts or better.degrees[0] > space.degrees[0]
+def refined(function, error):
+    """A square of one cell of degree 6, refined for a function: its cuts, and its degrees."""
+    solver, space, *_ = forms(ff.Diffusion(SQUARE, 1, boundary=ff.Dirichlet(0)))
+    space = space.with_degrees(np.array([6]))
+    basis = solver.scheme.form(replace(solver.first_plan(0), space=space)).basis
+    found = regularity(basis, basis.project(function(basis.inside.x)[None]))
+    better = refine(solver.mesher, space, np.array([error]), found)
+    inner = better.mesh.tree.axes >= 0
+    return better.mesh.tree.axes[inner], better.mesh.tree.cuts[inner], better.degrees
 
 
-def test_marking_takes_the_fewest_cells():
-    shares = np.array([0.02, 0.6, 0.001, 0.3, 0.079])
-    assert mark(shares, 0.9).tolist() == [False, True, False, True, True]
-    assert mark(shares, 1e-3).tolist() == [True, True, False, True, True]
+def test_refinement_raises_a_smooth_cell_and_cuts_a_rough_one_across_its_trouble():
+    axes, _, degrees = refined(lambda x: np.exp(x.sum(1) / 2), 100)
+    assert not len(axes) and degrees[0] > 6
+    axes, cuts, _ = refined(lambda x: np.exp(-60 * x[:, 1]), 1e4)
+    assert (
+        set(axes) == {1} and np.diff(np.r_[0, np.sort(cuts), 1], 2).min() > 0 and cuts.min() < 0.1
+    )
+    axes, cuts, _ = refined(lambda x: abs(x[:, 0] - 0.47), 1e4)
+    assert set(axes) == {0} and np.allclose(np.diff(np.r_[0, np.sort(cuts), 1]), cuts.min())
+
+
+def test_refinement_spends_on_the_cells_that_err_and_saves_on_the_others():
+    space = forms(ff.Diffusion(SQUARE, ff.Gridded(GRID, CHEQUERS, "cells"), boundary=WALL))[1]
+    count = len(space.mesh)
+    space, errors = space.with_degrees(np.full(count, 5)), np.full(count, 1e-9)
+    errors[7], even = 50, np.full((count, 2), 0.5)
+    found = Regularity(np.full(count, 0.2), 0.4 * even, even, 0 * even)
+    pieces, degrees = choose(space, errors, found, even < 0, np.ones(count), even > 0, True)
+    assert (
+        degrees[7] > 5 and (np.delete(degrees, 7) < 5).all() and np.delete(pieces, 7, 0).max() == 1
+    )
 
 
 def wedges(angles, conductivities):
