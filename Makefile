@@ -23,7 +23,9 @@ test-slow: fused
 
 benchmark: fused .venv/peers
 	$(BIN)/pytest -s benchmarks
-	$(BIN)/python benchmarks/time_to_error.py fosls_fast search scikit-fem deepxde
+	$(BIN)/python benchmarks/time_to_error.py fosls_fast scikit-fem NGSolve NGSolve-hex DeepXDE
+	$(BIN)/python benchmarks/reliability.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/inclusions.py
 	$(BIN)/python benchmarks/memory.py
 	for name in pinns frameworks share; do OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.$$name || exit; done

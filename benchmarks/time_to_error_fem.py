@@ -1,222 +1,254 @@
-"""The reference problems by scikit-fem, from the same problem objects as `ff.solve` is given.
+"""The reference problems by scikit-fem, from the same problem objects as `ff.solve` is given."""
 
-Meshes are graded towards singular points and fitted to inclusions. Transients are integrated
-exactly in time, by the modes of the discrete operator, which is quickest at these sizes.
-"""
+import functools
 
 import numpy as np
-import scipy.linalg
+import pyamg
 import scipy.sparse.linalg
 import scipy.spatial
 import skfem
+import time_to_error_steps as steps
 import torch
+from manufactured import earliest, remembered
+from scipy.constants import Stefan_Boltzmann
+from skfem.helpers import dot, mul
 
 import fosls_fast as ff
 
-TRIANGLES = {3: skfem.ElementTriP3, 4: skfem.ElementTriP4}
-RADIUS = 0.4  # of R4's inclusion
-SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 128)
+
+def element_of(name, dimension):
+    family, order = name[0], int(name[1:])
+    if family == "P":
+        return getattr(skfem, f"ElementTriP{order}")()
+    if order > 2:
+        return {1: skfem.ElementLinePp, 2: skfem.ElementQuadP}[dimension](order)
+    cell = {1: "LineP", 2: "Quad", 3: "Hex"}[dimension]
+    return getattr(skfem, f"Element{cell}{name.removeprefix('Q')}")()
 
 
-def ladders(name):
-    """Lists of settings (cell, order, n, grading), each of growing cost."""
-    elements = [("Q", p) for p in (6, 8, 7, 5, 4, 9, 10, 12, 3)] + [("P", p) for p in (4, 3)]
-    if name == "H1":
-        elements = [("Q", p) for p in (3, 4, 6, 8, 12)]
-    if name == "H7":
-        elements = [("Q", 3), ("Q", 4), ("Q", 5), ("P", 3), ("P", 4)]
-    gradings = (0.4, 0.25, 0.5) if name in ("R1", "R2", "H7") else (None,)
-    finest = 1e-7 if name == "R1" else 4e-4  # scikit-fem cannot map smaller cells off the origin
-    return [
-        [(*element, n, g) for n in SIZES if g is None or g**n > finest]
-        for element in elements
-        for g in gradings
-    ]
-
-
-def solve(name, problem, cell, order, n, grading):
+def solve(problem, plan, setting):
     """The solution as a function of points (and times)."""
-    mesh = _mesh(name, n, grading)
-    if cell == "P":
-        mesh, element = mesh.to_meshtri(), TRIANGLES[order]()
-    else:
-        element = (skfem.ElementLinePp if problem.dimension == 1 else skfem.ElementQuadP)(order)
-    basis = skfem.Basis(mesh, element, intorder=2 * order)
+    grid, order = plan.grid(problem, setting), int(setting.element[1:])
+    mapping = grid.mapping or grid.mesh.mapping()
+    if isinstance(mapping, skfem.MappingIsoparametric):  # its own 1e-12 is too fine for thin cells
+        mapping.invF = functools.partial(mapping.invF, newton_tol=1e-6)
+    # Each basis needs an element of its own, since one of high order keeps its last values.
+    element = functools.partial(element_of, setting.element, problem.dimension)
+    basis = skfem.Basis(grid.mesh, element(), mapping, intorder=2 * order)
     x = np.asarray(basis.global_coordinates())
-    tensor = _inclusion(problem, x) if problem.materials else conductivity(problem, x)
-    matrix = _stiffness(tensor).assemble(basis)
-    load = _load(at(problem.media[0].source, x), basis)
-    u, fixed, held = basis.zeros(), np.empty(0, int), []
-    for condition, facets in _walls(problem, mesh):
-        if isinstance(condition, ff.Neumann) and condition.g == 0:
-            continue
-        wall = skfem.FacetBasis(mesh, element, facets=facets, intorder=2 * order)
-        on = np.asarray(wall.global_coordinates())
-        if isinstance(condition, ff.Robin):
-            matrix += condition.h * _mass.assemble(wall)
-            load += _load(condition.h * at(condition.ambient, on), wall)
-        elif isinstance(condition, ff.Neumann):
-            load += _load(at(condition.g, on), wall)
-        else:
+    regions = problem.layout.label(x.mean(2).T) if problem.materials else np.zeros(x.shape[1], int)
+
+    def by_material(key, evaluate=at):
+        return _piecewise([getattr(medium, key) for medium in problem.media], regions, x, evaluate)
+
+    matrix = _stiffness(by_material("conductivity", conductivity)).assemble(basis)
+    sources = [medium.source for medium in problem.media]
+    loads = [(basis, sources[0] if len(set(sources)) == 1 else by_material("source"), 1)]
+    held, radiating, fixed = [], [], np.empty(0, int)
+    for condition, facets in _walls(problem, grid.mesh):
+        if isinstance(condition, ff.Dirichlet):
             fixed = np.union1d(fixed, basis.get_dofs(facets).all())
-            held.append((at(condition.g, on), wall))
-    if any(abs(g).max() > 1e-14 for g, _ in held):  # project the data onto the walls' functions
-        gram = sum(_mass.assemble(wall) for _, wall in held)
-        u[fixed] = _direct(gram[fixed][:, fixed], sum(_load(*pair) for pair in held)[fixed])
-    inner, load, _, free = skfem.condense(matrix, load, x=u, D=fixed)
+        if getattr(condition, "g", None) == 0 and not (
+            held and isinstance(condition, ff.Dirichlet)
+        ):
+            continue
+        wall = skfem.FacetBasis(grid.mesh, element(), mapping, 2 * order, facets=facets)
+        if isinstance(condition, ff.Robin):
+            matrix += _mass(condition.h, wall)
+            loads.append((wall, condition.ambient, condition.h))
+        elif isinstance(condition, ff.Radiation):
+            radiating.append((wall, condition))
+        else:
+            (held if isinstance(condition, ff.Dirichlet) else loads).append((wall, condition.g, 1))
+    load, free = _integrals(loads, basis), np.setdiff1d(np.arange(basis.N), fixed)
+    hold = _projection(held, fixed, basis)
     if problem.duration is None:
-        u[free] = _direct(inner, load)
-        straighten = _straighten if problem.materials else np.asarray
-        return lambda points: torch.from_numpy(_probes(basis, straighten(points.T)) @ u)
-    mass = _mass.assemble(basis)
-    rates, modes = scipy.linalg.eigh(inner.toarray(), mass[free][:, free].toarray())
-    start = (_load(at(problem.initial, x), basis) - mass @ u)[free] @ modes
-    final = load @ modes / np.maximum(rates, 1e-300)
+        floating = {type(condition) for condition in problem.boundary.values()} == {ff.Neumann}
+        u = _steady(matrix, load()[:, 0], hold()[:, 0], free[floating:], radiating, setting.solver)
+        if floating:
+            u -= _one(basis) * (basis.interpolate(u) * basis.dx).sum() / basis.dx.sum()
+        return lambda points: probes(grid, basis, points.T) @ u
+    capacity = by_material("capacity")
+    content = _integrals([(basis, capacity * at(problem.initial, x), 1)], basis)()[:, 0]
+    mass = _mass(capacity, basis)
+    system = steps.System(matrix, mass, free, load, hold, content, problem.duration)
+    if not any(callable(datum) for _, datum, _ in loads + held):
+        evolved = steps.ritz(system, setting.steps, earliest(problem))
+    elif problem.dimension == 1:
+        evolved = steps.modal(system, setting.steps)
+    else:
+        evolved = steps.radau(system, setting.steps, problem.initial * _one(basis))
+    rows = remembered(functools.partial(probes, grid, basis))
+    return lambda points, t: evolved(rows(points.T), t)
 
-    def evolved(points, t):
-        probes = _probes(basis, points.T)
-        amplitudes = final + (start - final) * np.exp(-rates * t[:, None])
-        return torch.from_numpy(probes @ u + (probes[:, free] @ modes * amplitudes).sum(1))
 
-    return evolved
-
-
-def at(datum, x):
-    """A datum at x [d, ...], with the components of a vector first."""
+def at(datum, x, *t):
+    """A datum at x [d, ...] and t [...], with the components of a vector first."""
     if not callable(datum):
         return np.multiply.outer(np.asarray(datum, float), np.ones(x.shape[1:]))
-    values = np.asarray(datum(torch.from_numpy(x.reshape(len(x), -1).T)))
+    arguments = x.reshape(len(x), -1).T, *(s.ravel() for s in t)
+    values = np.asarray(datum(*map(torch.tensor, arguments)))
     return values.T.reshape(*values.shape[1:], *x.shape[1:])
 
 
-def conductivity(problem, x):
-    """Λ at x [d, ...] as [d, d, ...]."""
-    given, identity = problem.media[0].conductivity, at(np.eye(len(x)), x)
+def conductivity(given, x):
+    """Λ at x [d, ...] as [d, d, ...], or as [...] if it is a scalar."""
     if not isinstance(given, ff.FieldAligned):
-        return given * identity
+        return at(given, x)
     b = at(given.direction, x)
     along = b[:, None] * b / np.maximum((b * b).sum(0), 1e-300)
-    return given.perpendicular * identity + (given.parallel - given.perpendicular) * along
+    across = given.perpendicular * at(np.eye(len(x)), x)
+    return across + (given.parallel - given.perpendicular) * along
+
+
+def _piecewise(data, regions, x, evaluate):
+    values = evaluate(data[0], x)
+    for region in np.unique(regions[regions > 0]):
+        values[..., regions == region, :] = evaluate(data[region], x[:, regions == region])
+    return values
 
 
 def _stiffness(tensor):
-    if len(tensor) == 1:
-        return skfem.BilinearForm(lambda u, v, _: tensor[0, 0] * u.grad[0] * v.grad[0])
     fluxes = {}  # the form is called for every pair of shape functions
 
     def form(u, v, _):
         if id(u) not in fluxes:
-            fluxes[id(u)] = np.einsum("ij...,j...->i...", tensor, u.grad)
-        return np.einsum("i...,i...", fluxes[id(u)], v.grad)
+            fluxes.clear()
+            fluxes[id(u)] = tensor * u.grad if tensor.ndim == 2 else mul(tensor, u.grad)
+        return dot(fluxes[id(u)], v.grad)
 
     return skfem.BilinearForm(form)
 
 
-_mass = skfem.BilinearForm(lambda u, v, _: np.asarray(u) * np.asarray(v))
+def _mass(weight, basis):
+    form = skfem.BilinearForm(lambda u, v, _: weight * np.asarray(u) * np.asarray(v))
+    return form.assemble(basis)
 
 
-def _load(values, basis):
-    if abs(values).max() < 1e-14:
-        return basis.zeros()
-    return skfem.LinearForm(lambda v, _: values * v).assemble(basis)
+def _integrals(terms, basis):
+    """From times [T], or none, to Σ ∫ factor · datum · v over the terms (basis, datum, factor)."""
+    constant, varying = np.zeros((basis.N, 1)), []
+    for part, datum, factor in terms:
+        if callable(datum) or np.any(datum):
+            # Weights as a matrix, so that each time costs one product and no assembly.
+            weights = factor * part.dx * np.array([v for (v,) in part.basis])
+            places = part.element_dofs[..., None], np.arange(part.dx.size).reshape(part.dx.shape)
+            places = tuple(np.broadcast_to(p, weights.shape).ravel() for p in places)
+            matrix = scipy.sparse.coo_array((weights.ravel(), places), (basis.N, part.dx.size))
+            if callable(datum):
+                x = np.asarray(part.global_coordinates())
+                varying.append((matrix.tocsr(), datum, x.reshape(len(x), -1, 1)))
+            else:
+                constant[:, 0] += matrix @ np.broadcast_to(datum, part.dx.shape).ravel()
+
+    def integrals(*t):
+        total = np.repeat(constant, len(t[0]) if t else 1, 1)
+        for matrix, datum, x in varying:
+            x = np.repeat(x, total.shape[1], 2)
+            total += matrix @ at(datum, x, *(np.broadcast_to(s, x.shape[1:]) for s in t))
+        return total
+
+    return integrals
 
 
-def _direct(matrix, load):
-    options = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
-    return scipy.sparse.linalg.splu(matrix.tocsc(), diag_pivot_thresh=0, **options).solve(load)
+def _projection(held, fixed, basis):
+    """From times, or none, to the Dirichlet data projected onto the walls' functions."""
+    integrals = _integrals(held, basis)
+    if not held:
+        return integrals
+    solve = steps.factored(sum(_mass(1, wall) for wall, _, _ in held)[fixed][:, fixed])
+
+    def projected(*t):
+        u = np.zeros_like(loads := integrals(*t))
+        u[fixed] = solve(loads[fixed])
+        return u
+
+    return projected
+
+
+def _one(basis):
+    """The unknowns of u = 1. In hierarchical elements only those of the vertices are not 0."""
+    u = np.full(basis.N, float(not isinstance(basis.elem, skfem.ElementLinePp)))
+    u[basis.nodal_dofs] = 1
+    return u
+
+
+def _steady(matrix, load, u, free, radiating, solver):
+    """Newton's method on radiating walls; one step if there are none."""
+    for _ in range(50):
+        jacobian, residual = matrix, load - matrix @ u
+        for wall, condition in radiating:
+            surface, factor = (
+                np.asarray(wall.interpolate(u)),
+                condition.emissivity * Stefan_Boltzmann,
+            )
+            jacobian = jacobian + _mass(4 * factor * surface**3, wall)
+            residual += _integrals([(wall, condition.ambient**4 - surface**4, factor)], wall)()[
+                :, 0
+            ]
+        change = _linear(jacobian[free][:, free], residual[free], solver)
+        u[free] += change
+        if not radiating or abs(change).max() < 1e-7 * abs(u).max():
+            return u
+    raise ArithmeticError("Newton's method did not converge")
+
+
+def _linear(matrix, load, solver):
+    if solver == "lu":
+        return steps.factored(matrix)(load) if len(load) else load
+    if solver.startswith("amg"):
+        preconditioner = pyamg.smoothed_aggregation_solver(matrix).aspreconditioner()
+    else:
+        preconditioner = scipy.sparse.diags_array(1 / matrix.diagonal())
+    rtol = 10.0 ** -int(solver.lstrip("acgm"))
+    return scipy.sparse.linalg.cg(matrix, load, rtol=rtol, maxiter=2000, M=preconditioner)[0]
 
 
 def _walls(problem, mesh):
-    """Each condition with its facets."""
-    facets, walls = mesh.boundary_facets(), {}
-    middles = mesh.p[:, mesh.facets[:, facets]].mean(1)
-    if not isinstance(problem.domain, ff.Box):
-        return [(next(iter(problem.boundary.values())), facets)]
-    for side, condition in problem.boundary.items():
-        axis = "xy".index(side[0])
-        own = facets[middles[axis] == problem.domain.bounds[side.endswith("max")][axis]]
-        walls.setdefault(id(condition), (condition, []))[1].extend(own)
-    return [(condition, np.array(own)) for condition, own in walls.values()]
+    """Each condition with its facets. Zero data come last: alone, they need no projection."""
+    facets, conditions = mesh.boundary_facets(), list(problem.boundary.values())
+    if len({id(condition) for condition in conditions}) == 1:
+        return [(conditions[0], facets)]
+    curved = isinstance(mesh, skfem.MeshTri2)
+    middles = (
+        mesh.p[:, mesh.nvertices + facets] if curved else mesh.p[:, mesh.facets[:, facets]].mean(1)
+    )
+    owners = np.array([id(c) for c in conditions])[problem.layout.locate_boundary(middles.T)[0]]
+    distinct = sorted({id(c): c for c in conditions}.values(), key=lambda c: vars(c).get("g") == 0)
+    return [(condition, facets[owners == id(condition)]) for condition in distinct]
 
 
-def _mesh(name, n, grading):
-    """n cells each way or, with a `grading`, n layers that each shrink by that ratio."""
-    even = np.linspace(0, 1, n + 1)
-    if name == "H1":
-        return skfem.MeshLine(2 * even - 1)
-    if name.startswith("R4"):
-        core = skfem.MeshQuad.init_tensor(*[RADIUS * (even - 0.5)] * 2)
-        return _rings(core, np.r_[1, np.geomspace(2, 2 / RADIUS, 1 + (n + 1) // 2)])
-    if grading is None:
-        return skfem.MeshQuad.init_tensor(even, even)
-    layers = np.r_[0, grading ** np.arange(n, -1, -1)]
-    if name == "R1":
-        core = skfem.MeshQuad.init_tensor(*[layers[1] * np.r_[-1, 0, 1]] * 2)
-        notch = core.elements_satisfying(lambda x: (x[0] > 0) & (x[1] < 0))
-        return _rings(core.remove_elements(notch), layers[1:] / layers[1])
-    if name == "R2":
-        return skfem.MeshQuad.init_tensor(0.6 * (1 - layers), np.r_[0.6 * layers, 0.9, 1])
-    return skfem.MeshQuad.init_tensor(np.r_[layers / 2, 1 - layers[:-1] / 2], 1 - layers)
-
-
-def _rings(core, scales):
-    """A square mesh about the origin, wrapped in copies of its outline at these scales."""
-    edges = core.facets[:, core.boundary_facets()]  # each runs along +x or +y
-    edges = edges[:, abs(core.p[:, edges].mean(1)).max(0) > 0.999 * core.p.max()]
-    rim, count = np.unique(edges), core.nvertices
-    points, cells, inner = [core.p], [core.t], edges
-    for scale in scales[1:]:
-        outer = count + np.searchsorted(rim, edges)
-        points.append(scale * core.p[:, rim])
-        cells.append(np.array([inner[0], inner[1], outer[1], outer[0]]))
-        inner, count = outer, count + len(rim)
-    return skfem.MeshQuad(np.hstack(points), np.hstack(cells))
-
-
-def _radii(x):
-    """Along the ray through each point, the distances of the mesh's rings and of their images."""
-    stretch = np.hypot(*x) / abs(x).max(0)
-    straight = np.multiply.outer([0, RADIUS / 2, RADIUS, 1], stretch)
-    bent = straight.copy()
-    bent[2] = RADIUS
-    return straight, bent
-
-
-def _move(x, old, new):
-    r = np.hypot(*x)
-    crossed = ((r - old[:-1]) / np.diff(old, axis=0)).clip(0, 1)
-    return x / r * (crossed * np.diff(new, axis=0)).sum(0)
-
-
-def _straighten(x):
-    return _move(x, *_radii(x)[::-1])
-
-
-def _inclusion(problem, x):
-    """Λ pulled back through a map that bends a square of the mesh into the exact circle."""
-    x = x + 1e-12  # rays are undefined at the origin
-    steps = at(1e-6 * np.eye(2), x)
-    columns = [_move(x + h, *_radii(x + h)) - _move(x - h, *_radii(x - h)) for h in steps]
-    (a, c), (b, d) = np.array(columns) / 2e-6
-    inside, outside = problem.materials[0].conductivity, problem.media[0].conductivity
-    metric = np.array([[d * d + b * b, -c * d - a * b], [-c * d - a * b, c * c + a * a]])
-    return np.where(abs(x).max(0) < RADIUS, inside, outside) * metric / (a * d - b * c)
-
-
-def _probes(basis, x):
+def probes(grid, basis, x):
     """The matrix from a solution to its values at x [d, N]. Unlike `basis.probes`, it is quick."""
-    mesh, (d, n) = basis.mesh, x.shape
-    corners, centres = mesh.p[:, mesh.t], mesh.p[:, mesh.t].mean(1)
-    tree, cells, todo, k = scipy.spatial.KDTree(centres.T), np.zeros(n, int), np.arange(n), 0
-    while len(todo):
-        k += 1
-        cells[todo] = tree.query(x[:, todo].T, [k])[1][:, 0]
-        v = corners[:, :, cells[todo]] - x[:, None, todo]
-        w = np.roll(v, 1, 1)
-        sides = v[0] * [[1], [-1]] if d == 1 else v[0] * w[1] - v[1] * w[0]
-        todo = todo[(sides.min(0) < 0) & (sides.max(0) > 0)]
-    slack = {"newton_tol": 1e-7} if isinstance(mesh, skfem.MeshQuad) else {}  # for tiny cells
-    local = basis.mapping.invF(x[:, :, None], tind=cells, **slack)[..., 0]
-    values = np.array([basis.elem.lbasis(local, i)[0] for i in range(basis.Nbfun)])
+    mesh, mapping, (d, n) = grid.mesh, basis.mapping, x.shape
+    middle = mesh.refdom.p.mean(1, keepdims=True)
+
+    def ranks(x):
+        """On a tensor mesh, in units of cells: where the nearest centre is the right cell's."""
+        pairs = zip(x, grid.axes or (), strict=False)
+        return np.transpose([np.interp(s, a, np.arange(len(a))) for s, a in pairs] or x)
+
+    tree = scipy.spatial.KDTree(ranks(mapping.F(middle)[..., 0]))
+    cells, local, misses = np.zeros(n, int), np.zeros((d, n)), np.full(n, np.inf)
+    for k in range(1, min(mesh.nelements, 60) + 1):
+        if not len(todo := np.flatnonzero(misses > 1e-7)):
+            break
+        tried, X = (
+            tree.query(ranks(x[:, todo]), [k])[1][:, 0],
+            middle[..., None].repeat(len(todo), 1),
+        )
+        for _ in range(8):
+            gap = x[:, todo, None] - mapping.F(X, tried)
+            step = np.einsum("ij...,j...->i...", mapping.invDF(X, tried), gap)
+            X = (X + step).clip(-0.2, 1.2)
+            if abs(step).max() < 1e-8:
+                break
+        beyond = X.sum(0) - 1 if isinstance(mesh, skfem.MeshTri) else X.max(0) - 1
+        miss = (np.maximum(beyond, -X.min(0)).clip(0) + abs(step).max(0))[:, 0]
+        better = miss < misses[todo]  # a point may lie just outside a curved mesh
+        found = todo[better]
+        cells[found], local[:, found], misses[found] = tried[better], X[:, better, 0], miss[better]
+    element = type(basis.elem)(basis.elem.p) if hasattr(basis.elem, "p") else basis.elem
+    values = np.array([element.lbasis(local, i)[0] for i in range(basis.Nbfun)])
     where = np.tile(np.arange(n), basis.Nbfun), basis.element_dofs[:, cells].ravel()
     return scipy.sparse.csr_array((values.ravel(), where), shape=(n, basis.N))

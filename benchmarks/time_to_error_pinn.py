@@ -57,16 +57,17 @@ def train(problem, seconds, clock=time.perf_counter):
 
 def _steady(problem):
     square = dde.geometry.Rectangle([0, 0], [1, 1])
-    strongest = problem.media[0].conductivity.parallel
+    law = problem.media[0].conductivity
+    strongest = law.parallel
 
     def coefficients(points):
         """The source, and the factors of u_x, u_y, u_xx, u_xy and u_yy."""
         x = points.T
         drift = sum(
-            (conductivity(problem, x + h)[i] - conductivity(problem, x - h)[i]) / 2e-6
+            (conductivity(law, x + h)[i] - conductivity(law, x - h)[i]) / 2e-6
             for i, h in enumerate(1e-6 * np.eye(2)[:, :, None])
         )
-        (xx, xy), (_, yy) = conductivity(problem, x)
+        (xx, xy), (_, yy) = conductivity(law, x)
         table = np.array([at(problem.media[0].source, x), *drift, xx, 2 * xy, yy])
         return table.T / strongest
 

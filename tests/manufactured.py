@@ -72,6 +72,14 @@ def contours(psi):
     return sp.Matrix([-sp.diff(psi, y), sp.diff(psi, x)])
 
 
+def earliest(problem):
+    """The first time at which `tol` holds. Media that are not plain numbers do not bring it on."""
+    lo, hi = problem.domain.bounds
+    pairs = [(medium.capacity, medium.conductivity) for medium in problem.media]
+    slowness = [c / k for c, k in pairs if isinstance(c, float) and isinstance(k, float)]
+    return 1e-3 * min([problem.duration, *(s * (min(hi - lo) / np.pi) ** 2 for s in slowness)])
+
+
 def samples(problem, n=20_000, seed=99):
     """The sets of query arguments over which errors are measured."""
     lo, hi = problem.domain.bounds
@@ -80,11 +88,8 @@ def samples(problem, n=20_000, seed=99):
     points = points[problem.domain.contains(points)]
     if problem.duration is None:
         return [(points,)]
-    medium = problem.media[0]
-    constant = all(isinstance(v, float) for v in (medium.capacity, medium.conductivity))
-    diffusion = min(hi - lo) ** 2 * medium.capacity / medium.conductivity if constant else np.inf
     end, s = problem.duration, rng.random(len(points))
-    return [(points, end * s), (points, end * (1e-3 * min(1, diffusion / end)) ** s)]
+    return [(points, end * s), (points, end * (earliest(problem) / end) ** s)]
 
 
 def remembered(exact):
