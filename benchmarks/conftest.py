@@ -83,9 +83,10 @@ def race(benchmark, request, shape, dtype):
 
 @functools.cache
 def peak(bits):
-    """This machine's fused multiply-adds, in FLOP/s on torch's number of threads."""
+    """The FLOP/s of fused multiply-adds, on torch's threads and the kernels' instruction set."""
     here = Path(__file__).parent
     flags = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-pthread"]
+    flags += ["-mno-avx512f"] * (ff.backend_info()["instruction_set"] == "avx2")
     with tempfile.TemporaryDirectory() as folder:
         program, compiler = Path(folder, "peak"), shlex.split(os.environ.get("CXX", "c++"))
         sources = [f"-I{here.parent / 'csrc'}", here / "peak.cpp"]

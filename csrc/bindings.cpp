@@ -178,6 +178,15 @@ void gram(const Target& target, py::handle matrix, py::handle out) {
   });
 }
 
+void cholesky(const Target& target, py::handle matrix, py::handle out) {
+  call(target, out, [&](auto in, auto& kernels, auto launch) {
+    Index n[2];
+    auto* const factor = in.array(out, "out", {kAny, kAny}, n);
+    require(n[0] == n[1], "out", "be square");
+    launch(kernels.cholesky, in.input(matrix, "matrix", {n[0], n[0]}), n[0], factor);
+  });
+}
+
 void run(const Target& target, const Program& program, const py::sequence& uniforms,
          const py::sequence& inputs, const py::sequence& outputs, py::handle sums,
          py::handle image) {
@@ -205,6 +214,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("formula_and_gradient", &formula_and_gradient);
   module.def("jacobian", &jacobian);
   module.def("gram", &gram);
+  module.def("cholesky", &cholesky);
   py::class_<Program>(module, "Program", py::module_local())
       .def(py::init(&make_program))
       .def("image", [](const Program& program) { return py::bytes(program.image()); });

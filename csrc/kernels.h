@@ -102,6 +102,10 @@ struct Kernels {
   // out [columns, columns] += JᵀJ on and below the diagonal; what lies above is left undefined.
   void (*gram)(const Context&, const T* matrix, Index rows, Index columns, T* out);
 
+  // The lower triangle of L [size, size], from that of L Lᵀ. If there is none, its last entry is
+  // NaN.
+  void (*cholesky)(const Context&, const T* matrix, Index size, T* out);
+
   // Writes only what the program stores, and adds to the sums.
   void (*run)(const Context&, const Program&, const Operands<T>&);
 };

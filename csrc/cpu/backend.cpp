@@ -1,4 +1,5 @@
 // The CPU kernels. Compiled once for each instruction set, under the name FOSLS_BACKEND.
+#include "cholesky.h"
 #include "gradient.h"
 #include "gram.h"
 #include "interpreter.h"
@@ -228,8 +229,8 @@ void jacobian(const Context& context, const Network<T>& net, const Batch<T>& bat
 
 template <class T>
 constexpr Kernels<T> kKernels{
-    jet_forward<T>, jet_backward<T>, loss_and_gradient<T>, formula_and_gradient<T>, jacobian<T>,
-    gram<T>,        run<T>};
+    jet_forward<T>, jet_backward<T>, loss_and_gradient<T>, formula_and_gradient<T>,
+    jacobian<T>,    gram<T>,         cholesky<T>,          run<T>};
 
 }  // namespace
 

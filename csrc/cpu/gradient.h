@@ -23,8 +23,9 @@ class Gradient {
       const Layer<T>& layer = net_.layers[l];
       if (layer.bias_at >= 0) sums_[l].bias = arena.vectors(layer.outputs);
       if (layer.weight_at < 0) continue;
-      sums_[l].weight = by_lane(layer) ? arena.dense_matrix(layer.inputs, layer.outputs)
-                                       : arena.matrix(layer.outputs, ceil_div(layer.inputs, L));
+      const int whole = by_vector(layer);
+      sums_[l].weight = arena.matrix(layer.outputs, ceil_div(whole, L));
+      sums_[l].rest = arena.dense_matrix(layer.inputs - whole, layer.outputs);
     }
   }
 
@@ -35,20 +36,21 @@ class Gradient {
     const bool fresh = tiles_ == 0;
     tile.backward([&](int l, Matrix<T> dz) {
       const Layer<T>& layer = net_.layers[l];
-      const auto [weight, bias] = sums_[l];
-      const int in = layer.inputs, out = layer.outputs;
+      const auto [weight, rest, bias] = sums_[l];
+      const int out = layer.outputs, whole = by_vector(layer), thin = layer.inputs - whole;
       for (int i = 0, slabs = tile.slabs(), step = tile.streams(); bias && i < out; ++i) {
         Vector<T> sum = dz[0][i];
         for (int slab = step; slab < slabs; slab += step) sum += dz[slab][i];
         bias[i] = fresh ? sum : bias[i] + sum;
       }
       if (!weight.data) return;
-      if (by_lane(layer)) {
-        if (fresh) std::fill_n(weight.data, Index(in) * out, Vector<T>{});
-        correlate(weight, dz, tile.entering(l), out, in, tile.slabs());
-      } else {
-        multiply(weight, dz, tile.entering_transposed(l), out, tile.slabs() * L,
-                 int(ceil_div(in, L)), !fresh);
+      if (whole) {
+        multiply(weight, dz, tile.entering_transposed(l, whole), out, tile.slabs() * L,
+                 int(ceil_div(whole, L)), !fresh);
+      }
+      if (thin) {
+        if (fresh) std::fill_n(rest.data, Index(thin) * out, Vector<T>{});
+        correlate(rest, dz, tile.entering(l).from(0, whole), out, thin, tile.slabs());
       }
     });
     if (++tiles_ == kTilesPerFlush) flush();
@@ -58,15 +60,15 @@ class Gradient {
     if (std::exchange(tiles_, 0) == 0) return;
     for (int l = 0; l < net_.depth; ++l) {
       const Layer<T>& layer = net_.layers[l];
-      const auto [weight, bias] = sums_[l];
-      const Index in = layer.inputs, out = layer.outputs;
+      const auto [weight, rest, bias] = sums_[l];
+      const Index in = layer.inputs, out = layer.outputs, whole = by_vector(layer);
       if (bias) add_lanes(flat_ + layer.bias_at, bias, out);
       if (!weight.data) continue;
       T* const to = flat_ + layer.weight_at;
-      if (by_lane(layer)) {
-        add_lanes(to, weight.data, in * out);
-      } else {
-        for (int i = 0; i < out; ++i) add_row(to + i * in, weight, i, int(in));
+      if (!whole) add_lanes(to, rest.data, in * out);
+      for (int i = 0; whole && i < out; ++i) {
+        add_row(to + i * in, weight, i, int(whole));
+        add_lanes(to + i * in + whole, rest[i], in - whole);
       }
     }
   }
@@ -74,15 +76,17 @@ class Gradient {
   const T* flat() const { return flat_; }
 
  private:
-  // A vector of sums for each weight needs no transpose and pads no width, but takes L times the
-  // memory: right for thin layers, and for small ones that would be padded.
-  static bool by_lane(const Layer<T>& layer) {
-    const Index in = layer.inputs, out = layer.outputs;
-    return std::min(in, out) <= 8 || (in * out <= 1600 && in % L != 0);
+  // The inputs whose sums lie along vectors. Each weight of the others has a vector of sums, which
+  // needs no transpose and pads no width, but takes L times the memory: right for thin layers, for
+  // small ones that would be padded, and for a few inputs left over from whole vectors.
+  static int by_vector(const Layer<T>& layer) {
+    const int in = layer.inputs;
+    if (std::min(in, layer.outputs) <= 8 || (Index(in) * layer.outputs <= 1600 && in % L)) return 0;
+    return in % L <= L / 2 ? in - in % L : in;
   }
 
   struct Sums {
-    Matrix<T> weight{};
+    Matrix<T> weight{}, rest{};
     Vector<T>* bias = nullptr;
   };
   const Network<T>& net_;
@@ -99,7 +103,7 @@ void write_jacobian(T* matrix, Index stride, const Network<T>& net, Tile<T>& til
   tile.backward([&](int l, Matrix<T> dz) {
     const Layer<T>& layer = net.layers[l];
     const int in = layer.inputs, out = layer.outputs;
-    const Matrix<T> h = layer.weight_at >= 0 ? tile.entering_transposed(l) : Matrix<T>{};
+    const Matrix<T> h = layer.weight_at >= 0 ? tile.entering_transposed(l, in) : Matrix<T>{};
     for (int g = 0, slab = 0; g < tile.groups(); ++g, slab += count) {
       T* const rows = matrix + tile.point(g) * stride;
       if (layer.bias_at >= 0) scatter(rows + layer.bias_at, dz[slab], stride, tile.lanes(g), out);

@@ -73,13 +73,13 @@ FOSLS_INLINE void backward_units(Matrix<T> d, Matrix<T> q, const Seeds<T>& seeds
   };
   for (int s = 1; s <= seeds.first; ++s) chain(s);
   for (int t = 0; t < seeds.terms; ++t) {
-    const auto [k, a, b] = seeds.products[t];
-    FOSLS_UNROLL
-    for (int i = 0; i < U; ++i) {
-      const V pulled = c[t] * d[k][i];
-      d[a][i] += pulled * q[b][i];
-      d[b][i] += pulled * q[a][i];
-    }
+    const int k = seeds.products[t].k, a = seeds.products[t].a, b = seeds.products[t].b;
+    const auto pull = [&](int to, int other, V factor) __attribute__((always_inline)) {
+      FOSLS_UNROLL
+      for (int i = 0; i < U; ++i) d[to][i] += factor * d[k][i] * q[other][i];
+    };
+    // A second update of one place would wait for the first.
+    a == b ? pull(a, a, 2 * c[t]) : (pull(a, b, c[t]), pull(b, a, c[t]));
   }
   for (int k = seeds.first + 1; k < seeds.count; ++k) chain(k);
   FOSLS_UNROLL

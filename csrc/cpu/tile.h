@@ -183,9 +183,9 @@ class Tile {
   // The streams that enter layer l.
   Matrix<T> entering(int l) const { return l ? kept_[l - 1].h : input_; }
 
-  // The same with vectors along units, and a row for each slab and lane.
-  Matrix<T> entering_transposed(int l) const {
-    transpose(transposed_, entering(l), net_.layers[l].inputs, slabs());
+  // The first of their `units`, with vectors along those, and a row for each slab and lane.
+  Matrix<T> entering_transposed(int l, int units) const {
+    transpose(transposed_, entering(l), units, slabs());
     return transposed_;
   }
 

@@ -127,6 +127,7 @@ FOSLS_INLINE void transpose(Vector<T> (&v)[kLanes<T>]) {
 // to[j][lane] = from[lane * stride + j] for j < count and lane < lanes; the other lanes are zero.
 template <class T>
 void gather(Vector<T>* to, const T* from, Index stride, int lanes, Index count) {
+  if (stride == 1 && count == 1) return void(*to = load(from, lanes));
   for (Index j = 0; j < count; j += kLanes<T>) {
     const int n = filled<T>(count - j);
     Vector<T> v[kLanes<T>];

@@ -218,9 +218,9 @@ void jacobian(const Context& context, const Network<T>& net, const Batch<T>& bat
   call.run(&batch, 1);
 }
 
-template <class T>
-void gram(const Context&, const T*, Index, Index, T*) {
-  throw std::invalid_argument("there is no CUDA kernel for gram: use torch's addmm");
+template <class... Arguments>
+void left_to_torch(const Context&, Arguments...) {
+  throw std::invalid_argument("there is no CUDA kernel for gram or cholesky: use torch's");
 }
 
 // Packs the weights, interprets the program, and adds up the blocks' sums.
@@ -283,7 +283,8 @@ constexpr Kernels<T> kKernels{jet_forward<T, kCores>,
                               loss_and_gradient<T, kCores>,
                               formula_and_gradient<T, kCores>,
                               jacobian<T, kCores>,
-                              gram<T>,
+                              left_to_torch,
+                              left_to_torch,
                               run<T, kCores>};
 
 }  // namespace

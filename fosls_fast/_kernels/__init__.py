@@ -6,7 +6,7 @@ from .derivatives import Network, batch_rows, first_tensor, jet
 from .fusion import fuse
 from .jets import Jet, LazyJet
 from .network import MLP, Layers, Sine
-from .operations import gram, jacobian, jet_forward, loss_and_gradient, residuals
+from .operations import cholesky, gram, jacobian, jet_forward, loss_and_gradient, residuals
 from .pointwise import Pointwise, sum_squares
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Sine",
     "backend_info",
     "batch_rows",
+    "cholesky",
     "first_tensor",
     "fuse",
     "gram",

@@ -134,8 +134,7 @@ def _arrange(matrix: Tensor, used: Sequence[Tensor], parameters: Sequence[Tensor
 def gram(matrix: Tensor, out: Tensor, backend: str = "auto") -> None:
     """Add JᵀJ of `matrix` [M, P] to `out` [P, P].
 
-    Only the lower triangle of `out`, diagonal included, is valid afterwards: the one that
-    `torch.linalg.cholesky` reads.
+    Only the lower triangle of `out`, diagonal included, is valid afterwards.
     """
     if matrix.ndim != 2 or out.shape != (matrix.shape[1],) * 2:
         raise ValueError(
@@ -145,3 +144,12 @@ def gram(matrix: Tensor, out: Tensor, backend: str = "auto") -> None:
         ops.gram(matrix, out)
     else:
         reference.gram(matrix, out)
+
+
+def cholesky(matrix: Tensor, backend: str = "auto") -> Tensor | None:
+    """L with L Lᵀ = `matrix` [P, P], if there is one. Only the lower triangles count."""
+    if not matrix.is_cuda and is_fused(backend, matrix.device, matrix.dtype):
+        factor = ops.cholesky(matrix)
+        return factor if factor[-1, -1].isfinite() else None
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    return None if failed else factor

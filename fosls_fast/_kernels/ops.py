@@ -155,6 +155,14 @@ def gram(matrix: Tensor, out: Tensor) -> None:
         out.copy_(dense)
 
 
+@_op("cholesky(Tensor matrix) -> Tensor", lambda matrix: matrix.new_empty(matrix.shape))
+def cholesky(matrix: Tensor) -> Tensor:
+    """The lower triangle of the Cholesky factor, which ends in NaN if there is none."""
+    out = matrix.new_empty(matrix.shape)
+    native.cholesky(target(out), matrix, out)
+    return out
+
+
 class Program:
     """A program of csrc/program.h. It is no torch op: tracers take the way through torch."""
 

@@ -10,6 +10,7 @@ from fosls_fast._kernels import (
     MLP,
     Batch,
     Seeds,
+    cholesky,
     gram,
     jacobian,
     jet_forward,
@@ -162,3 +163,14 @@ def test_gram(shape, dtype, engine, set_threads):
     for out in (start.to(dtype, copy=True), start.T.to(dtype, copy=True).contiguous().T):
         gram(matrix.to(dtype), out, engine)
         assert_agree(out.tril(), exact.tril())
+
+
+@pytest.mark.parametrize("size", [1, 7, 48, 49, 100, 333])
+def test_cholesky(size, dtype, engine, set_threads):
+    set_threads(2)
+    exact = torch.randn(size, size).double().tril(-1) / size + torch.rand(size).add(1).diag()
+    matrix = (exact @ exact.T).to(dtype)
+    matrix += torch.full_like(matrix, torch.nan).triu(1)
+    assert_agree(cholesky(matrix, engine).tril(), exact)
+    matrix[size // 2, size // 2] = 0
+    assert cholesky(matrix, engine) is None

@@ -138,6 +138,26 @@ def test_a_million_parameters(net_for):
     assert history.losses[-1] < 1e-3 * history.losses[0]
 
 
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_kept_jacobian_gives_the_exact_damped_step(kept, monkeypatch, net_for):
+    """Without it the step has nearly the same effect, but is several times as long."""
+    monkeypatch.setattr(sketched, "KEPT_BYTES", kept << 30)
+    monkeypatch.setattr(sketched, "SLACK", 1e-9)
+    monkeypatch.setattr(sketched, "REFINEMENTS", 40)
+    loss = ff.ResidualLoss({"fit": ff.Residual(lambda x, j: j.d(0) - x.exp(), X, weight=3)})
+    method = sketched.Sketched(net := net_for(loss, *LARGE), loss, torch.inf, None)
+    method.resume()
+    sketch, damping = method._sketch(), 1e-4
+    normal = sketch.matrix.T @ sketch.matrix
+    factor = method.factorise(normal, normal.diagonal() + damping)
+    step, change = method._cancel(sketch, factor, damping, sketch.r, 0.0)
+    r, matrix = loss.objective.jacobian(net, 0, method.parameters)
+    exact = -matrix.T @ torch.linalg.solve(matrix @ matrix.T + damping * torch.eye(len(r)), r)
+    torch.testing.assert_close(change, matrix @ step)
+    assert (change - matrix @ exact).norm() < 0.05 * r.norm()
+    assert (step - exact).norm() < 1e-6 * exact.norm() if kept else step.norm() > 2 * exact.norm()
+
+
 def test_a_sketch_ends_at_the_least_squares_solution_of_noisy_data():
     torch.manual_seed(0)
     x, net = torch.randn(3000, 300), torch.nn.Linear(300, 1)  # float32, and no MLP

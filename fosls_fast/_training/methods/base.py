@@ -10,9 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ..._kernels import cholesky
 from ..losses.base import Loss
 
 ENTRIES = 1 << 20  # of a Jacobian held at once on a CPU; a GPU takes 64 times as many
+TILE = 48  # points that the widest CPU kernels take at once
 
 
 class OutOfTime(Exception):  # noqa: N818
@@ -168,17 +170,16 @@ class GaussNewton(Method):
         self.theta, self.rows, self.value = theta, rows, self.tried
         return True
 
-    def block(self, least: int, rows_a_point: int) -> int:
-        """The points whose Jacobian is formed at once, for at least `least` rows."""
-        entries = ENTRIES * (1 if self.device.type == "cpu" else 64)
-        return max(1, max(least, entries // len(self.theta)) // rows_a_point)
+    def block(self, least: int, rows_a_point: int, size: int = 1) -> int:
+        """The points whose Jacobian is formed at once: `size` times `ENTRIES`, or `least` rows."""
+        entries = size * ENTRIES * (1 if self.device.type == "cpu" else 64)
+        points = max(1, max(least, entries // len(self.theta)) // rows_a_point)
+        return points // TILE * TILE or points
 
-
-def factorise(matrix: Tensor, diagonal: Tensor) -> Tensor | None:
-    """The Cholesky factor of the lower triangle of `matrix` with this `diagonal`, if it has one."""
-    matrix.diagonal().copy_(diagonal)
-    factor, failed = torch.linalg.cholesky_ex(matrix)
-    return None if failed else factor
+    def factorise(self, matrix: Tensor, diagonal: Tensor) -> Tensor | None:
+        """The Cholesky factor of `matrix` with this `diagonal`, if it has one."""
+        matrix.diagonal().copy_(diagonal)
+        return cholesky(matrix, self.loss.objective.backend)
 
 
 def solve(factor: Tensor, right: Tensor) -> Tensor:

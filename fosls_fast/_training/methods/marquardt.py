@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._kernels import Layers, gram
-from .base import GaussNewton, factorise, solve
+from .base import GaussNewton, solve
 
 PROBE = 0.1  # the fraction of a step over which its curvature is measured
 BEND = 1.5  # the largest ratio of acceleration to velocity that is trusted
@@ -57,7 +57,7 @@ class Marquardt(GaussNewton):
         for attempt in range(ATTEMPTS):
             self.check_time()
             damping = max(damping, 1e-17 * largest)
-            if (factor := factorise(matrix, diagonal + damping / self.units**2)) is not None:
+            if (factor := self.factorise(matrix, diagonal + damping / self.units**2)) is not None:
                 velocity = -solve(factor, gradient)
                 acceleration = -solve(factor, self._curvature(velocity))
                 trusted = (acceleration / self.units).norm() <= BEND * (

@@ -10,6 +10,11 @@ some hundreds, however many parameters and points there are. So each step takes
 and solves  min ‖W (r + J (μ v + S y))‖² + λ ‖y‖²  for the step μ v + S y. Here v is the last
 step, which carries what earlier samples found, as in SPRING (Goldshlager et al. 2024).
 
+S y has the right effect on the linear model, but with P parameters and k directions it is √(P/k)
+times as long as it need be, and so bends the model sooner. If the sample's J fits in memory, the
+sketch therefore preconditions conjugate gradients on (J Jᵀ + λ) w = -r, for the shortest step Jᵀw,
+and S y only cancels what they leave.
+
 A step is taken only if it lowers the loss at all points. One that fails on its own sample was too
 long, and λ rises. One that gains on its sample but not elsewhere had too few points, and the sample
 grows. Raising λ for both, as the classical rule would, shrinks the steps to nothing.
@@ -30,18 +35,21 @@ from torch import Tensor
 
 from ..._kernels import gram
 from ..._kernels.nested import gradients
-from .base import GaussNewton, factorise, solve
+from .base import TILE, GaussNewton, solve
 
 MOMENTUM = 0.9  # μ
 BEND = 0.75  # the longest correction for curvature that is trusted, relative to the step
 DIRECTIONS = 3.0  # of the subspace, for each of the d in play
-ROWS = 1.5  # the fewest of the sample, for each of the d in play
+ROWS = 2.0  # the fewest of the sample, for each of the d in play
 GROWTH = 1.3  # of the sample, after a step that gained under half as much elsewhere as on it
 ATTEMPTS = 8  # dampings tried on one sketch, and sketches tried before training has stalled
 # The least and the most directions. Below the least, a step's time is Python's.
 CPU_LIMITS, GPU_LIMITS = (256, 2048), (1024, 8192)
 BURST = 12  # steps of L-BFGS in one iteration; they go on while a burst halves the loss
 FEW = 768  # the points of each term that a burst sees
+REFINEMENTS = 8  # the most conjugate gradients for one step
+SLACK = 2.0  # they stop once S y is at most this many times as long as their own part
+KEPT_BYTES = 1 << 30  # of the sample's Jacobian on a CPU; a GPU takes four times as many
 MOST_ROWS = 16  # for each of the most directions, which bounds the memory
 
 
@@ -54,11 +62,26 @@ class _Sketch(NamedTuple):
     drift: Tensor  # W J v, [m]
     matrix: Tensor  # W J S, [m, directions]
     signs: Tensor  # [P]; parameter i lies in direction i mod directions
+    blocks: list[Tensor] | None  # the rows of J diag(signs), in the network's dtype, if kept
 
     def expand(self, y: Tensor) -> Tensor:
-        """S y."""
+        """S y, but for the signs."""
         size = len(self.signs)
-        return y.repeat(-(-size // len(y)))[:size] * self.signs
+        return y.repeat(-(-size // len(y)))[:size]
+
+    def push(self, step: Tensor) -> Tensor:
+        """W J diag(signs) step."""
+        parts = [block @ step.to(block) for block in self.blocks or ()]
+        return torch.cat([self.r[:0], *parts]) * self.weights
+
+    def pull(self, rows: Tensor) -> Tensor:
+        """The transpose of `push`."""
+        blocks, total = self.blocks or [], torch.zeros_like(self.signs)
+        for part, block in zip(
+            (rows * self.weights).split([*map(len, blocks)]), blocks, strict=True
+        ):
+            total += part.to(block) @ block
+        return total
 
 
 class Sketched(GaussNewton):
@@ -134,10 +157,11 @@ class Sketched(GaussNewton):
         c, overfitted = max(self._c, floor / before), False
         for attempt in range(ATTEMPTS):
             self.check_time()
-            factor = factorise(normal, diagonal + c * 3**attempt * before)
+            damping = c * 3**attempt * before
+            factor = self.factorise(normal, diagonal + damping)
             if factor is None:
                 continue
-            velocity, theta = self._propose(sketch, factor, MOMENTUM / 2**attempt)
+            velocity, theta = self._propose(sketch, factor, damping, MOMENTUM / 2**attempt)
             gain = 1 - self.total(self._sampled_rows(sketch, theta)) / sampled
             if not gain > 0:
                 continue
@@ -156,20 +180,44 @@ class Sketched(GaussNewton):
         self._c = 3 * c  # and no more: if rounding hid the gain, shorter steps are no remedy
         return False
 
-    def _propose(self, sketch: _Sketch, factor: Tensor, momentum: float) -> tuple[Tensor, Tensor]:
+    def _propose(
+        self, sketch: _Sketch, factor: Tensor, damping: float, momentum: float
+    ) -> tuple[Tensor, Tensor]:
         """The step, and where it leads once what the linear model missed is corrected too."""
-
-        def cancel(rows: Tensor) -> Tensor:
-            return -solve(factor, self.ranks.add(rows @ sketch.matrix))
-
         start = sketch.r + momentum * sketch.drift
-        y = cancel(start)
-        velocity = momentum * self._velocity + sketch.expand(y)
-        predicted = start + sketch.matrix @ y
+        step, change = self._cancel(sketch, factor, damping, start, 0.0)
+        velocity, predicted = momentum * self._velocity + step, start + change
+        length = (velocity / self.units).norm().item()
         (actual,) = self._sampled_rows(sketch, self.theta + velocity) or (predicted,)
-        correction = sketch.expand(cancel(actual - predicted))
-        trusted = (correction / self.units).norm() <= BEND * (velocity / self.units).norm()
+        correction, _ = self._cancel(sketch, factor, damping, actual - predicted, length)
+        trusted = (correction / self.units).norm() <= BEND * length
         return velocity, self.theta + velocity + (correction if trusted else 0)
+
+    def _cancel(
+        self, sketch: _Sketch, factor: Tensor, damping: float, rows: Tensor, enough: float
+    ) -> tuple[Tensor, Tensor]:
+        """The damped step against these rows, and its effect on them.
+
+        An S y that is shorter than `enough` needs no conjugate gradients.
+        """
+        a, add = sketch.matrix, self.ranks.add
+        step, change = torch.zeros_like(self.theta), torch.zeros_like(rows)
+        left, direction, before = -rows, torch.zeros_like(rows), 1.0
+        for remaining in range(0 if sketch.blocks is None else REFINEMENTS, -1, -1):
+            y = solve(factor, add(left @ a))
+            rest, effect = sketch.expand(y), a @ y
+            if not remaining or rest.norm() <= max(SLACK * step.norm().item(), enough):
+                break
+            z = (left - effect) / damping  # (A Aᵀ + λ)⁻¹ left, by Woodbury's identity
+            if not (size := add(left @ z).item()) > 0:
+                break
+            direction, before = z + size / before * direction, size
+            pulled = add(sketch.pull(direction))
+            pushed = sketch.push(pulled)
+            alpha = size / (pulled @ pulled + damping * add(direction @ direction))
+            step, change = step + alpha * pulled, change + alpha * pushed
+            left = left - alpha * (pushed + damping * direction)
+        return (step + rest) * sketch.signs, change + effect
 
     def _sampled_rows(self, sketch: _Sketch, theta: Tensor) -> list[Tensor] | None:
         rows = self.rows_at(theta, sketch.chosen)
@@ -190,16 +238,21 @@ class Sketched(GaussNewton):
         r, drift = self.theta.new_empty(2, len(weights))
         matrix, dtype = self.theta.new_empty(len(weights), directions), self.rows[0].dtype
         own_signs, velocity, at = signs.to(dtype), self._velocity.to(dtype), 0
+        room = KEPT_BYTES * (1 if self.device.type == "cpu" else 4) // dtype.itemsize
+        keeps = directions < len(signs) and not self.on_any_rank(len(r) * len(signs) > room)
+        blocks = []
         for k, index in chosen.items():
-            for some in index.split(self.block(16, self.rows[k].shape[1])):
+            for some in index.split(self.block(TILE, self.rows[k].shape[1], 4)):
                 if not self.expired():
                     rows, block = self.loss.objective.jacobian(self.net, k, self.parameters, some)
                     here, at = slice(at, at + len(rows)), at + len(rows)
                     r[here], drift[here] = rows, block @ velocity
                     matrix[here] = _fold(block.mul_(own_signs), directions)
+                    blocks += [block] * keeps
         self.check_time()
         matrix *= weights[:, None]
-        return _Sketch(chosen, weights, r * weights, drift * weights, matrix, signs)
+        kept = blocks if keeps else None
+        return _Sketch(chosen, weights, r * weights, drift * weights, matrix, signs, kept)
 
     def _draw(self) -> tuple[dict[int, Tensor], Tensor]:
         """The points of a sample, and for each of their rows the weight 1/√(its chance).
