@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,6 +14,14 @@ from .._results.polynomials import Shapes, Window
 from .._spaces.amplitudes import Amplitudes
 from .factors import Factors
 from .form import Conduction, Form
+
+
+class Drift(NamedTuple):
+    """The last sweep of iterated penalty."""
+
+    change: Array
+    count: float  # of such changes that all further sweeps would add up to, with this one
+    unfinished: bool  # whether the changes were still shrinking
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +38,7 @@ class Approximation:
     inflows: Array
     amplitudes: Amplitudes | None = None
     imbalance: tuple[float, float] = (0.0, 0.0)  # heat that is left over, and that moves in all
-    drift: tuple[Array, float] | None = (
-        None  # the last sweep's change, and how many more would add up
-    )
+    drift: Drift | None = None
     driven: bool = False  # see `Conduction.drives`
 
     def at(self, times: Array | None) -> Array:

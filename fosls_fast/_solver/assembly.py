@@ -28,9 +28,7 @@ def cell_matrix(basis: Basis, tensors: Tensors) -> Array:
 def add_faces(basis: Basis, stiffness: Stiffness, matrix: Array) -> None:
     """Add ∮ π [u][v] - Σ ω (Λ∇u·n [v] + [u] Λ∇v·n), which completes a(u, v)."""
     near, far, pattern = basis.near, basis.far, basis.pattern
-    (inner, outer), (penalty, more) = stiffness.conormals, stiffness.penalties
-    faces = slice(len(more))
-    penalty = np.concatenate([penalty[faces] + more, penalty[len(more) :]])
+    (inner, outer), penalty, faces = stiffness.conormals, stiffness.penalty(0.0), slice(len(far.w))
     acting = np.add.reduceat(penalty, near.firsts[:-1]) > 0  # of the walls, only Dirichlet's do
     near.add_products(near, pattern, matrix, penalty, -inner, -inner, rows=acting)
     basis.watch()

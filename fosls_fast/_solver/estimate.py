@@ -44,7 +44,7 @@ class Estimate(NamedTuple):
 
     gaps: Array  # [m]: the RMS of e at each time
     factor: float  # the share of a gap that counts as error
-    noise: float  # the error that comes from the quadrature of the data
+    noise: float  # the error that the gap does not show: of quadrature, and of the tiniest features
     shares: Array  # [C], which sum to 1
     explained: float  # the share of the gap that the cells account for; the rest is the steps'
     spread: float  # the share of the gap that the coarse space could hold
@@ -82,7 +82,8 @@ def estimate(
     z = fine.factors.solve(e * volumes, SETTINGS.dual)
     loads, guess = basis.restrict(lower, e * volumes), basis.truncate(lower, z)
     zeta = z - basis.embed(lower, coarse.factors.solve(loads, SETTINGS.dual**0.5, 0.0, guess))
-    local = np.sqrt(_energies(fine, e) * _energies(fine, zeta))
+    dropped = ~basis.space.leading(coarse.form.degrees)
+    local = np.sqrt(_energies(fine, e, dropped) * _energies(fine, zeta, dropped))
     square = (e**2 @ volumes).sum()
     shares = local + np.bincount(basis.cell_of, (e**2).sum(0) * volumes)
     shares = shares / shares.sum() if shares.any() else np.full(len(shares), 1 / len(shares))
@@ -97,11 +98,17 @@ def estimate(
 
     factor, shares = float(shares @ factors), shares * factors
     noise, noisy = _quadrature_error(fine, coarse, probes)
-    if noise:  # only smaller cells sum rough data better
-        shares = shares * (factor * unit**2 * square / (factor**2 * unit**2 * square + noise**2))
-        noisy = noisy * (1 - shares.sum())
-        found.roughen(noisy > shares)
-        shares = shares + noisy.clip(0)
+    unseen = np.zeros(len(shares))
+    if times is None and square:
+        unseen = SETTINGS.unseen * _jump_errors(fine, z) / math.sqrt(square)
+    # Each kind of error has its part of the shares.
+    sizes = np.array([factor * unit * math.sqrt(square), noise, unseen.sum()])
+    sizes = (sizes / sizes.max()) ** 2 if sizes.any() else np.eye(3)[0]
+    shares, noisy = sizes[0] * shares / shares.sum(), sizes[1] * noisy
+    small = sizes[2] * unseen / (unseen.sum() or 1.0)
+    found.decay[small > shares] = found.decay[small > shares].clip(SETTINGS.smooth)
+    found.roughen(noisy > shares + small)  # only smaller cells sum rough data better
+    shares, noise = shares + noisy + small, math.hypot(noise, unseen.sum())
 
     flux_mix = _sketch(flux_weights)
     sigma = _flux(fine, basis, flux_mix @ a)
@@ -117,7 +124,7 @@ def estimate(
         noise,
         shares / shares.sum(),
         local.sum() / square if square else 1.0,
-        (e**2 @ (volumes * basis.space.leading(coarse.form.degrees))).sum() / (square or 1.0),
+        (e**2 @ (volumes * ~dropped)).sum() / (square or 1.0),
         form.unit * scale * math.sqrt(w @ ((sigma / scale) ** 2).sum((0, 1))),
         form.unit * scale * math.sqrt(flux_shares.sum()),
         flux_shares / (flux_shares.sum() or 1.0),
@@ -166,6 +173,29 @@ def _quadrature_error(
     return worst
 
 
+def _jump_errors(solution: Approximation, z: Array) -> Array:
+    """What the jumps of u cost each cell in the functional whose dual solution is z.
+
+    A cell that is far longer than a face of it has the same jump there at any degree, so no gap
+    shows it. Closing a jump takes an energy of about λ ∮ [u]² over the width of the face.
+    """
+    basis, tensors = solution.form.basis, solution.conduction.capped.tensors
+    near, far, count = basis.near, basis.far, len(basis.volumes)
+    if basis.space.dimension == 1 or not len(far.w):
+        return np.zeros(count)
+    both, least = np.vstack([solution.functions, z]), np.empty(count)
+    least[basis.inside.owners] = tensors.values[:, basis.inside.firsts[:-1]].min(0)
+    jumps = near.values(both)[:, : len(far.w)] - far.values(both)
+    scales = abs(jumps).max(1, keepdims=True).clip(1e-300)
+    norms = scales * np.sqrt(np.add.reduceat((jumps / scales) ** 2 * far.w, far.firsts[:-1], 1))
+    a, b, sizes = near.owners[: len(far.owners)], far.owners, basis.space.mesh.extents
+    along = 1 - abs(basis.normals[:, far.firsts[:-1]].T)
+    widths = np.minimum(sizes[a], sizes[b]).min(1, where=along > 0.2, initial=np.inf)
+    longer = np.where((sizes[a] * along).max(1) > (sizes[b] * along).max(1), a, b)
+    errors = np.minimum(least[a], least[b]) * norms.prod(0) / (2 * widths)
+    return np.bincount(longer, errors, count).astype(float)
+
+
 def _sketch(weights: Array) -> Array:
     """A few mixes [s, m] of m snapshots whose squares sum, on average, to the weighted ones."""
     if len(weights) <= SETTINGS.sketch:
@@ -174,22 +204,28 @@ def _sketch(weights: Array) -> Array:
     return signs * np.sqrt(weights / SETTINGS.sketch)
 
 
-def _energies(solution: Approximation, functions: Array) -> Array:
-    """Each cell's part of the functions' energy, with its jumps."""
+def _energies(solution: Approximation, functions: Array, dropped: Mask) -> Array:
+    """Each cell's part of the functions' energy.
+
+    A jump is shared as the cells' `dropped` coefficients are, since it may be the fault of a thin
+    or well-conducting cell that has next to no energy of its own.
+    """
     form, stiffness = solution.form, solution.conduction.capped
-    basis, energies = form.basis, np.zeros(len(form.basis.volumes))
-    for function in functions:
-        inside, near, far = (part[0] for part in form.jets(function[None]))
-        density = (inside[1:] * stiffness.tensors.times(inside[1:])).sum(0)
+    basis, faces = form.basis, len(form.basis.far.w)
+    density, jumps = np.zeros(len(basis.inside.w)), np.zeros(len(basis.near.w))
+    for some in basis.batches(functions):
+        inside, near = basis.inside.jets(some), basis.near.values(some)
+        density += np.einsum("kap,kap->p", inside[:, 1:], stiffness.tensors.times(inside[:, 1:]))
         if solution.shift:
-            density += solution.shift * form.capacity * inside[0] ** 2
-        energies += np.bincount(basis.inside.cells, basis.inside.w * density)
-        near[0, : far.shape[1]] -= far[0]
-        for table, penalty in zip((basis.near, basis.far), stiffness.penalties, strict=True):
-            energies += np.bincount(
-                table.cells, table.w * penalty * near[0, : len(penalty)] ** 2, len(energies)
-            )
-    return energies.clip(0)
+            density += solution.shift * form.capacity * (inside[:, 0] ** 2).sum(0)
+        near[:, :faces] -= basis.far.values(some)
+        jumps += (near**2).sum(0)
+    jumps *= stiffness.penalty(0.0)
+    tails = np.bincount(basis.cell_of, (functions**2).sum(0) * dropped) + 1e-300
+    own, other = tails[basis.near.cells[:faces]], tails[basis.far.cells]
+    beyond = jumps[:faces] * other / (own + other)
+    jumps[:faces] -= beyond
+    return (basis.inside.sums(density) + basis.near.sums(jumps) + basis.far.sums(beyond)).clip(0)
 
 
 def _flux(solution: Approximation, basis: Basis, weights: Array) -> Array:

@@ -231,7 +231,7 @@ class Form:
     def inflow_weights(self, stiffness: Stiffness, h: Array) -> Array:
         """The same as weights [sides, N] of a function's unknowns, where the data are zero."""
         basis, faces = self.basis, len(self.basis.far.w)
-        penalty = stiffness.penalties[0] + np.concatenate([stiffness.penalties[1], h])
+        penalty = stiffness.penalty(h)
         chosen = (basis.sides == np.arange(len(self.problem.domain.sides))[:, None])[:, None] * 1.0
         for low, high in self._periodic:
             chosen[low] = -chosen[high]

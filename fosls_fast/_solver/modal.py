@@ -75,7 +75,7 @@ class Modal:
         def apply(functions: Array) -> Array:
             if SETTINGS.matrix_rounding * fastest * self._span < min(accuracy, 1e-8):
                 return form.basis.pattern.multiply(matrix, functions)
-            parts = (form.jets(some) for some in _blocks(functions))
+            parts = (form.jets(some) for some in form.basis.batches(functions))
             return -np.vstack(
                 [form.residual(jets, conduction.capped.stress(jets), free) for jets in parts]
             )
@@ -93,7 +93,7 @@ class Modal:
         inflows = [form.inflows(zero, s, part) for s, part in zip(stresses, data, strict=True)]
         inflows.append(shapes @ form.inflow_weights(conduction.capped, h).T)
         corrections = [np.zeros((len(data), tensors.shape[1], shapes.shape[1]))]
-        for jets in map(form.jets, () if exact else _blocks(shapes)):
+        for jets in map(form.jets, () if exact else form.basis.batches(shapes)):
             corrections.append(form.corrections(tensors, jets, conduction.capped.stress(jets)))
         return Approximation(
             form,
@@ -158,8 +158,3 @@ class Modal:
             if (abs(basis @ powers - values) <= 1e-11 * abs(values).max((0, 1))).all():
                 break
         return patterns, powers
-
-
-def _blocks(functions: Array) -> list[Array]:
-    """A few at a time, since each has several numbers at every point."""
-    return np.array_split(functions, min(1 + functions.size // (1 << 17), len(functions)))

@@ -96,11 +96,14 @@ def choose(
     decay[enriched] = SETTINGS.idle
     decay[space.degrees < 3] = decay[space.degrees < 3].clip(SETTINGS.unknown_decay)
     decay, rate = decay[..., None, None], rates[:, None, None, None]
-    log = q * np.log(np.tanh(np.arctanh(decay) / n)) - p * np.log(decay)
+    finer = np.tanh(np.arctanh(decay) / n)
+    log = np.maximum(p, q) * np.log(finer) - p * np.log(decay)
     # A slow decay may well be a power law, on which degrees and even pieces gain less.
     even = abs(regularity.lean) < SETTINGS.lopsided
-    power = p * np.log(decay) * np.log(q / p * np.where(even[..., None, None], n, n * n))
-    left = np.exp(2 * np.where(decay > SETTINGS.smooth, np.maximum(log, power), log))
+    finest = np.where(decay > SETTINGS.stuck, 1.0, np.maximum(q / p, 1))
+    power = p * np.log(decay) * np.log(finest * np.where(even[..., None, None], n, n * n))
+    log = np.where(decay > SETTINGS.smooth, np.maximum(log, power), log)
+    left = np.exp(2 * (log - (p - q).clip(0) * np.log(finer.clip(max=SETTINGS.dropped))))
     layered = (SETTINGS.grading ** (n - 1) * (p / q) ** 2) ** rate
     layered = layered + (n > 1) * SETTINGS.ring ** (q - 1.0) * (p / 3) ** (2 * rate)
     left = np.where(across[..., None, None], layered, left)

@@ -173,15 +173,15 @@ def _some(count: int, most: int) -> np.ndarray:
 def _drift(fine: Approximation, coarse: Approximation) -> float:
     """What further sweeps of iterated penalty would still change.
 
-    A change that both spaces agree on is real, and adds up. One that they do not is the space's
-    own locking, which further sweeps would only make worse.
+    A change that shrinks, or that both spaces agree on, is real and adds up. Any other is the
+    space's own locking, which further sweeps would only make worse.
     """
     if fine.drift is None or coarse.drift is None:
         return 0.0
-    form, (change, count) = fine.form, fine.drift
+    form, (change, count, unfinished) = fine.form, fine.drift
     size, other = form.norm(change), form.basis.embed(coarse.form.basis, coarse.drift[0])
     real = form.norm(change - other) < size / 2 and size > 1e-13 * form.norm(fine.functions)
-    return size * (count - 1) if real else 0.0
+    return size * (count - 1) if real or unfinished else 0.0
 
 
 def _extremes(fine: Approximation, times: Array | None) -> tuple[float, float, float]:

@@ -20,7 +20,7 @@ class Settings:
     saturation: float = 0.03  # a slope along the field above this share of ∇u needs a higher cap
     cap_growth: float = 100.0
     cap_accuracy: float = 2.0  # a transient is not iterated: its cap is this over its accuracy
-    most_sweeps: int = 40  # of iterated penalty; slower convergence raises the cap instead
+    most_sweeps: int = 14  # of iterated penalty; slower convergence raises the cap instead
     slope_rounding: float = (
         3e-12  # the best relative error of a slope, which a driven flux inherits
     )
@@ -59,26 +59,27 @@ class Settings:
     peak: float = 30.0  # the error at a point, over its RMS, that is no proof of a wrong value
     ringing: float = 0.01  # of the change since t = 0; a larger gap marks an unresolved layer
     missed_heat: float = 3.0  # the weight of quadrature errors, which spoil every outflow alike
+    unseen: float = 3.0  # the energy of closing a jump on a tiny face, over its plain scaling
     luck: float = 6.0  # standard deviations of the quadrature errors that are allowed for
     jump_reach: float = 0.1  # of the domain; nearer to a jump, the infinite flux counts for less
     sketch: int = 8  # random mixes of a transient's snapshots, which give a norm to about 25%
 
     # Refinement.
     smooth: float = 0.45  # a decay from degree to degree above this may well be only a power law
+    stuck: float = 0.6  # above this, a degree only shows more of what the cell cannot hold
     idle: float = 0.15  # and one below this, at a singular site, is not the singularity's
     decays: tuple[float, float] = (0.03, 0.8)  # the range in which a measured decay is believed
     unknown_decay: float = 0.3  # the least at degree 2, whose coefficients say little
+    dropped: float = 0.3  # the most that is believed of the decay when a degree is to be dropped
     ring: float = 0.12  # what a degree leaves of the squared error in the layers round a site
     slope: float = 0.75  # degrees that a layer is worth, at an exponent of 2/3
     innermost: int = 3  # the least degree that this leaves
-    aim: float = (
-        0.4  # of the squared error that is allowed, so that one more round is seldom needed
-    )
+    aim: float = 0.15  # of the error that is allowed, since predictions are hopeful
     spare: float = 1e-3  # times that, where the work is free
     free_work: float = 6e3  # what a round costs in Python, however small
     growth: tuple[float, ...] = (8, 4, 3)  # of the work in a round, as far as predictions hold
     most_raise: tuple[int, ...] = (8, 8, 3)  # degrees in one round
-    most_drop: int = 2
+    most_drop: int = 3
     most_pieces: tuple[int, ...] = (5, 4, 3)  # along an axis in one round
     lopsided: float = 0.75  # the correlation of successive coefficients that marks a layer
     merging: float = 0.3  # of tol, that a cell may lose when a new window merges it with another

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._problems.geometry.records import Array
 from .._results.polynomials import Window
-from .approximation import Approximation, variation
+from .approximation import Approximation, Drift, variation
 from .factors import Factors, assemble
 from .form import Conduction, Data, Form
 from .limits import Diverged
@@ -82,11 +82,10 @@ def steady(form: Form, accuracy: float, size: float, like: Window | None) -> App
             or count == SETTINGS.most_sweeps
             or (count > 2 and count * changes[-1] <= accuracy * size)
         ):
-            left = max(
-                1 - changes[-1] / (changes[-2] + 1e-300),
-                1 - max(t.max(initial=0) for t in state.conduction.theta),
-            )
-            return _result(form, state, factors, extra, (state.u - before, 1 / max(left, 1e-300)))
+            thetas = (theta.max(initial=0) for theta in state.conduction.theta)
+            left = max(1 - min(changes[-1] / (changes[-2] + 1e-300), max(thetas)), 1e-300)
+            drift = Drift(state.u - before, 1 / left, count == SETTINGS.most_sweeps)
+            return _result(form, state, factors, extra, drift)
         extra = state.conduction.sweep(extra, state.jets, state.data.g)
 
 
@@ -191,7 +190,7 @@ def _result(
     state: State,
     factors: Factors,
     extra: Stress | None,
-    drift: tuple[Array, float] | None,
+    drift: Drift | None,
 ) -> Approximation:
     _, jets, conduction, data, _ = state
     made, crossing = (

@@ -76,6 +76,13 @@ class Stiffness:
     conormals: tuple[Array, Array]
     penalties: tuple[Array, Array]
 
+    def penalty(self, h: Array | float) -> Array:
+        """Σ π at the points of `near`, plus h on the walls."""
+        total, faces = self.penalties[0].copy(), len(self.penalties[1])
+        total[:faces] += self.penalties[1]
+        total[faces:] += h
+        return total
+
     def stress(self, jets: Jets, g: Array | float = 0.0) -> Stress:
         """The stress of functions, for Dirichlet values g at the walls' points."""
         inside, near, far = jets

@@ -16,7 +16,7 @@ from .._linalg import Pattern, triangle
 from .._problems.geometry.records import Array, Indices
 from .._problems.geometry.rules import ragged
 from .quadrature import Quadrature
-from .table import Points, Table
+from .table import BLOCK, Points, Table
 
 RIDGE = 1e-9  # a function that the earlier ones explain to this share is left unnormalised
 SLENDER = 2.5  # lower saves iterations, and makes the clusters larger
@@ -87,6 +87,11 @@ class Basis:
         thickness = np.maximum((sizes[a] * normals).sum(1), (sizes[b] * normals).sum(1))
         strong = (np.minimum(sizes[a], sizes[b]) * (1 - normals)).max(1) > SLENDER * thickness
         return self.pattern.only(a[strong], b[strong])
+
+    def batches(self, functions: Array) -> list[Array]:
+        """A few of them at a time, since each has several numbers at every point."""
+        step = 1 + BLOCK // 16 // len(self.inside.w)
+        return [functions[start : start + step] for start in range(0, len(functions), step)]
 
     def project(self, values: Array) -> Array:
         """The functions [k, N] that are nearest to values [k, P] at the points inside."""
