@@ -73,11 +73,13 @@ def _unless_kinked(net: Network, source: Callable[[Axes], Tensor]) -> Callable[[
     """A perceptron of ReLUs is flat between its kinks, so a PDE of second order cannot see it."""
 
     def checked(axes: Axes) -> Tensor:
-        if len(axes) > 1 and nn.ReLU in map(type, net) and (layers := Layers.of(net)):  # type: ignore[call-overload]
+        if len(axes) > 1 and (layers := Layers.of(net)):
             require_smooth(layers.activations)
         return source(axes)
 
-    return checked if isinstance(net, nn.Sequential) else source
+    if isinstance(net, nn.Sequential):
+        return checked if nn.ReLU in map(type, net) else source
+    return checked if isinstance(net, Layers) else source
 
 
 def trace_function(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -73,6 +74,14 @@ class MLP(nn.Sequential):
         if isinstance(index, slice):
             return nn.Sequential(*list(self)[index])
         return super().__getitem__(index)
+
+
+def perceptron(h: Tensor, activations: Sequence[str], *tensors: Any) -> Tensor:
+    """The output of the layers whose `tensors` are all weights and then all biases."""
+    weights, biases = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+    for weight, bias, name in zip(weights, biases, activations, strict=False):
+        h = ACTIVATIONS[name]()(nn.functional.linear(h, weight, bias))
+    return nn.functional.linear(h, weights[-1], biases[-1])
 
 
 def _runs(module: nn.Module, forward: object) -> bool:
@@ -158,9 +167,14 @@ class Layers:
         if not self.dtype.is_floating_point:
             raise TypeError(f"net must have real floating-point parameters; got {self.dtype}")
 
+    def __call__(self, x: Tensor) -> Tensor:
+        return perceptron(x, self.activations, *self.weights, *self.biases)
+
     @staticmethod
     def of(net: object) -> Layers | None:
         """The view of a Sequential that alternates Linear layers and activations, or None."""
+        if type(net) is Layers:
+            return net
         if not isinstance(net, nn.Sequential) or _has_any_global_hook():
             return None
         modules = _flatten(net, [])

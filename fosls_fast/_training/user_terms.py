@@ -90,6 +90,8 @@ class User:
             return None
         term, model, groups = self.term, self._model(subject), self._points(subject.place)
         factor = self._factors[subject.place]
+        if subject.layers and term.model is None:
+            model = subject.layers  # which spares looking through the modules again
 
         def rows(*inputs: Tensor) -> Tensor:
             xs = inputs[: len(groups)]

@@ -15,7 +15,8 @@ from torch import Tensor
 from .. import backend, ops
 from ..jets import Axes
 from ..nested import as_columns
-from ..network import ACTIVATIONS, Layers
+from ..network import Layers
+from ..network import perceptron as by_layers
 from . import perceptron, recording, reference
 from .calculus import Gradients, derivative, differentiate, reverse
 from .graph import MASK, ONE, ZERO, Node, add_all, make, ordered, spread
@@ -27,6 +28,7 @@ MOST_CHECKED = 1 << 16  # points at which a new graph is compared with its funct
 MOST_PROGRAMS = 256  # of one graph
 
 Offsets = tuple[int, ...]  # where the gradient in each uniform goes; -1 if it is not wanted
+Places = list[tuple[int, int]]  # the offset in the sums, and the size, of each piece of a vector
 _checking = ContextVar("checking", default=-1)  # the number of points
 
 
@@ -45,17 +47,10 @@ def symbolic_jet(net: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[Axes],
     recorder = recording.recorders()[-1]
     x = recorder.marker(recording.variable, x)
     if layers := Layers.of(net):  # one call takes less time to note than one for each module
-        y = recorder.marker(_perceptron, x, layers.activations, *layers.weights, *layers.biases)
+        y = recorder.marker(by_layers, x, layers.activations, *layers.weights, *layers.biases)
     else:
         y = as_columns(net(recorder.marker(Tensor.clone, x)), recording.POINTS)
     return partial(recorder.marker, recording.derivative, y, x)
-
-
-def _perceptron(h: Tensor, activations: Sequence[str], *tensors: Tensor) -> Tensor:
-    weights, biases = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
-    for weight, bias, name in zip(weights, biases, activations, strict=False):
-        h = ACTIVATIONS[name]()(torch.nn.functional.linear(h, weight, bias))
-    return torch.nn.functional.linear(h, weights[-1], biases[-1])
 
 
 class Graph:
@@ -92,7 +87,8 @@ class _Around(NamedTuple):
     before: ops.Program  # gives the seeds, the formula's data and the products' coefficients
     formula: ops.Program
     columns: list[int]  # of those three arrays
-    places: list[tuple[int, int]]  # the offset in the sums and the size of each extra result
+    places: Places  # of the layers' gradient and the loss
+    extras: Places  # of the formula's extra results
 
 
 class Trace:
@@ -268,8 +264,11 @@ class Trace:
             for i, node in enumerate(nodes)
         ]
         columns = [sum(node.width for node in nodes) for nodes in arrays]
-        places = [(sink.offset, sink.size) for sink in summed[1:]]
-        return _Around(parts, ops.Program(schedule(before)), ops.Program(found[0]), columns, places)
+        own = [(offsets[i], sizes[i]) for i in parts.slots if offsets[i] >= 0]
+        places = _runs([*own, (len(sums) - 1, 1)]), _runs([(s.offset, s.size) for s in summed[1:]])
+        return _Around(
+            parts, ops.Program(schedule(before)), ops.Program(found[0]), columns, *places
+        )
 
     def _around_perceptron(
         self, around: _Around, weights: Tensor, offsets: Offsets, sums: Tensor
@@ -282,12 +281,11 @@ class Trace:
         tensors = [self.uniforms[slot] for slot in parts.slots]
         wanted = [offsets[slot] >= 0 for slot in parts.slots]
         jet = seeds.view(len(like), len(parts.seeds), parts.inputs), coefficients, parts.plan
-        extra = like.new_empty(len(like), sum(size for _, size in around.places))
+        extra = like.new_empty(len(like), sum(size for _, size in around.extras))
         flat = around.formula.between(tensors, parts.codes, wanted, jet, data, extra)
-        places = [(offsets[i], self.uniforms[i].numel()) for i in parts.slots if offsets[i] >= 0]
-        _add_at(sums, [*places, (len(sums) - 1, 1)], flat)
-        if around.places:
-            _add_at(sums, around.places, extra.sum(0))
+        _add_at(sums, around.places, flat)
+        if around.extras:
+            _add_at(sums, around.extras, extra.sum(0))
 
     def _columns(self, inward: tuple[bool, ...]) -> dict[int, int]:
         return {slot: self.inputs[slot].shape[1] for slot, want in enumerate(inward) if want}
@@ -327,14 +325,21 @@ class Trace:
         return r, matrix.view(len(like), self.width, size)
 
 
-def _add_at(sums: Tensor, places: list[tuple[int, int]], flat: Tensor) -> None:
-    """Add consecutive pieces of `flat` at these offsets, with one addition for each run of them."""
-    start = done = 0
-    for (at, size), following in zip(places, [*places[1:], None], strict=True):
-        done += size
-        if following is None or following[0] != at + size:
-            sums[at + size - (done - start) : at + size].add_(flat[start:done])
-            start = done
+def _runs(places: Places) -> Places:
+    """The same with adjacent pieces joined."""
+    runs: Places = []
+    for at, size in places:
+        start = runs.pop()[0] if runs and sum(runs[-1]) == at else at
+        runs.append((start, at + size - start))
+    return runs
+
+
+def _add_at(sums: Tensor, places: Places, flat: Tensor) -> None:
+    if places == [(0, len(sums))]:
+        sums += flat
+        return
+    pieces = flat.split_with_sizes([size for _, size in places])
+    torch._foreach_add_([sums.narrow(0, *place) for place in places], pieces)
 
 
 def _move(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
