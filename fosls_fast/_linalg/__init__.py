@@ -1,8 +1,17 @@
 """Sparse block factorisations, and the threads that they run on."""
 
-from .cholesky import Cholesky, triangle
+from .cholesky import Cholesky, root, triangle
 from .iterative import TwoLevel
 from .pattern import Matrix, Pattern, extension
 from .threads import one_thread
 
-__all__ = ["Cholesky", "Matrix", "Pattern", "TwoLevel", "extension", "one_thread", "triangle"]
+__all__ = [
+    "Cholesky",
+    "Matrix",
+    "Pattern",
+    "TwoLevel",
+    "extension",
+    "one_thread",
+    "root",
+    "triangle",
+]

@@ -17,7 +17,7 @@ from .._physics.corners import Corners
 from .._physics.guard import guarded
 from .._physics.scales import Scales
 from .._physics.solvability import require_zero_sum
-from .._physics.survey import Survey
+from .._physics.survey import Survey, data_of
 from .._problems.geometry.records import Array
 from .._problems.problems import Problem
 from .._results.polynomials import Polynomials, Window
@@ -123,7 +123,8 @@ class Solver:
             span = self.edges[i], self.edges[i + 1]
             survey = Survey.of(self.problem, self.tol, self.scales, span, self.deadline)
         if i == 0:
-            return self.scheme.plan(survey, mesher.first(survey.boxes))
+            plain = self.problem.duration is None and not any(data_of(self.problem))
+            return self.scheme.plan(survey, mesher.first(survey.boxes, cornered=plain))
         last, allowed = self.plans[i - 1], SETTINGS.merging * self.tol * self.sizes.least
         space = coarsen(mesher, last.space, self.reports[i - 1].tails, allowed, survey.boxes)
         return replace(last, survey=survey, space=space)

@@ -20,7 +20,7 @@ class Drift(NamedTuple):
     """The last sweep of iterated penalty."""
 
     change: Array
-    count: float  # of such changes that all further sweeps would add up to, with this one
+    multiple: float  # of such changes that all further sweeps would add up to, with this one
     unfinished: bool  # whether the changes were still shrinking
 
 

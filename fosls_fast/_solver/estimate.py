@@ -94,7 +94,10 @@ def estimate(
     least = np.array(SETTINGS.least_factor)[drops - 1]
     if fine.conduction.parallel is not None:  # a space that locks has smooth solutions all the same
         least = least.clip(SETTINGS.locked_factor)
-    factors = (SETTINGS.safety * left / (1 - left)).clip(least, SETTINGS.most_factor)
+    # The gaps still to come add up where they have spread, and as squares where they stay local.
+    spread = (e**2 @ (volumes * ~dropped)).sum() / (square or 1.0)
+    factors = SETTINGS.safety * left / (1 - left ** (2 - spread)) ** (1 / (2 - spread))
+    factors = factors.clip(least, SETTINGS.most_factor)
 
     factor, shares = float(shares @ factors), shares * factors
     noise, noisy = _quadrature_error(fine, coarse, probes)
@@ -124,7 +127,7 @@ def estimate(
         noise,
         shares / shares.sum(),
         local.sum() / square if square else 1.0,
-        (e**2 @ (volumes * ~dropped)).sum() / (square or 1.0),
+        spread,
         form.unit * scale * math.sqrt(w @ ((sigma / scale) ** 2).sum((0, 1))),
         form.unit * scale * math.sqrt(flux_shares.sum()),
         flux_shares / (flux_shares.sum() or 1.0),

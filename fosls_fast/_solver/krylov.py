@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._linalg import root
 from .._problems.geometry.records import Array
 from .approximation import variation
 from .factors import Factors
@@ -55,7 +56,7 @@ class Krylov:
         for _ in range(SETTINGS.most_krylov):
             counts = np.cumsum([len(front) for front in fronts])[:-1]
             fronts = np.split(self._extend(np.vstack(fronts)), counts)
-            rates, modes = np.linalg.eigh(self.operator)
+            rates, modes = self._eigenpairs()
             parts, z = ends @ self.basis.T @ modes, (times * rates).clip(1e-300)
             now = parts[:-2, None] * (-np.expm1(-z) / z * times)  # [loads, times, m]
             square = ends[-2] @ u[0] + ((now[0] + 2 * parts[-2]) * now[0]).sum(1).mean()
@@ -80,8 +81,14 @@ class Krylov:
         # With the constant among the test functions, the heat balances.
         for more in u / (form.norm(u) or 1.0), one:
             self._extend(more * 1e13 / heavy)
-        rates, modes = np.linalg.eigh(self.operator)
-        return rates.clip(0), modes.T @ self.basis
+        rates, modes = self._eigenpairs()
+        return rates, modes.T @ self.basis
+
+    def _eigenpairs(self) -> tuple[Array, Array]:
+        """The operator's. Taken from its root, the slow rates lose half as many digits to the fast."""
+        shift = self.shifts[0][0]
+        modes, roots, _ = np.linalg.svd(root(self.operator + shift * np.eye(len(self.basis))).T)
+        return (roots**2 - shift).clip(0), modes
 
     def _principal(self, vectors: Array, least: float) -> tuple[Array, Array]:
         """Those orthogonal mixes of some vectors whose squares are above `least`; the squares."""

@@ -33,18 +33,45 @@ class Mesher:
     watch: Callable[[], None]
     at_corners: bool = True  # whether corners may get their own functions
 
-    def first(self, boxes: Array) -> Space:
-        """A space on `base` that is also cut along the survey's boxes."""
-        tree, d = self.cut(self.base, boxes), self.layout.domain.dimension
-        mesh = Mesh.of(self.layout, tree, self.watch)
+    def first(self, boxes: Array, cornered: bool = False) -> Space:
+        """A space on `base` that is also cut along the survey's boxes.
+
+        If all error is known to arise at corners, it is `cornered`: graded to meet `tol` at once,
+        where that costs little.
+        """
+        d = self.layout.domain.dimension
+        if cornered and d == 2 and (space := self._cornered()) is not None:
+            return space
+        mesh = Mesh.of(self.layout, self.cut(self.base, boxes), self.watch)
         space = self._on(mesh, np.full(len(mesh), 2))
         degrees = np.arange(2, SETTINGS.most_degree[d - 1] + 1)
         works = work(space, np.broadcast_to(degrees, (len(mesh), len(degrees)))).sum(0)
-        cheap = (works <= SETTINGS.free_work) & (
-            degrees <= self.degree + SETTINGS.most_raise[d - 1]
-        )
+        cheap = works <= SETTINGS.free_work
+        cheap &= degrees <= self.degree + SETTINGS.most_raise[d - 1]
         cheap |= (works <= SETTINGS.first_work + works[0]) & (degrees <= self.degree)
         return space.with_degrees(np.full(len(mesh), degrees[cheap].max()))
+
+    def _cornered(self) -> Space | None:
+        """For a few boxes: layers at every corner, even where only a higher derivative is singular."""
+        (lo, hi), corners, tree = self.layout.surfaces, self.corners, self._conforming
+        if self._enriched or not (hi - lo <= self.layout.tol).any(1).all():
+            return None
+        depths = np.where(self.singular, 1 / self.rates, 2.0 ** -(2 * corners.least.clip(1, 2) - 1))
+        layers = np.ceil(-SETTINGS.layers_per_digit * math.log10(self.tol) * depths)
+        site = tree.touching(corners.lo, corners.hi, self.layout.tol)[1]
+        if 3 * layers[site].sum() > SETTINGS.cornered_cells:
+            return None
+        degree = self.degree + 2 + (corners.least == 0).any()  # a jump is as large as u itself
+        degrees = np.full(len(tree.axes), min(degree, SETTINGS.most_degree[1]))
+        return self.space(*self.graded(tree, degrees, self._sides(tree) * SETTINGS.grading**layers))
+
+    def _sides(self, tree: Tree) -> Array:
+        """The longest side across each site, of the leaves that touch it."""
+        corners, tol = self.corners, self.layout.tol
+        leaf, site = tree.touching(corners.lo, corners.hi, tol)
+        largest, across = np.zeros(len(corners.least)), corners.hi - corners.lo <= tol
+        np.maximum.at(largest, site, ((tree.hi - tree.lo)[leaf] * across[site]).max(1))
+        return largest
 
     def graded(self, tree: Tree, degrees: Indices, sizes: Array) -> tuple[Tree, Indices]:
         """A tree graded until the leaves at each site fit `sizes`, and its degrees by node.
@@ -104,8 +131,8 @@ class Mesher:
         return self.corners.least < SETTINGS.singular
 
     @cached_property
-    def base(self) -> Tree:
-        """The boxes that the geometry needs: cut along flat faces, graded to holes and corners."""
+    def _conforming(self) -> Tree:
+        """The boxes that the geometry needs: cut along flat faces, and graded to holes."""
         layout, corners, tol = self.layout, self.corners, self.layout.tol
         lo, hi = layout.surfaces
         flat = (hi - lo <= tol).any(1)
@@ -126,14 +153,16 @@ class Mesher:
             if (large := (tree.hi - tree.lo)[leaf].max(1) * SETTINGS.grading**2 > fits).any():
                 points = nearest[large]
                 tree = tree.grade(points, points, fits[large], SETTINGS.grading, tol)
+        return tree
+
+    @cached_property
+    def base(self) -> Tree:
+        """The same, graded to the singular sites."""
+        tree, layout, corners, tol = self._conforming, self.layout, self.corners, self.layout.tol
         sizes = np.full(len(corners.least), np.inf)
         if 0 < self.singular.sum() <= SETTINGS.most_graded:
-            leaf, site = tree.touching(corners.lo, corners.hi, tol)
-            sides = ((tree.hi - tree.lo)[leaf] * (corners.hi - corners.lo <= tol)[site]).max(1)
-            largest = np.zeros(len(sizes))
-            np.maximum.at(largest, site, sides)
             layers = self._layers.clip(0, (SETTINGS.most_layers, 1)[layout.domain.dimension == 3])
-            sizes = np.where(self.singular, largest * SETTINGS.grading**layers, np.inf)
+            sizes = np.where(self.singular, self._sides(tree) * SETTINGS.grading**layers, np.inf)
         sizes[list(self._enriched)] = list(self._enriched.values())
         if (some := np.isfinite(sizes)).any():
             tree = tree.grade(

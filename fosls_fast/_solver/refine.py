@@ -111,7 +111,7 @@ def choose(
     left = left[:, np.arange(d), counts - 1].sum(2)  # cell, counts, degree
 
     layers = (counts * across[:, None]).max(2)
-    cells = np.where(across[:, None], 1, counts).prod(2) * (2 * layers - 1).clip(1) ** (
+    cells = np.where(across[:, None], 1, counts).prod(2) * (3 * layers - 2).clip(1) ** (
         across.sum(1, keepdims=True) / 2
     )
     cells[enriched] **= 3
@@ -169,21 +169,11 @@ def _split(space: Space, pieces: Indices, errors: Array, regularity: Regularity)
     growth = 4 * np.arctanh(regularity.decays[cells].clip(0, SETTINGS.decays[1]))
     growth = step * np.minimum(np.round(growth / step), pieces)
     growth = 1e-12 - growth * np.sign(lean) * (abs(lean) > SETTINGS.lopsided)
-    owner = np.arange(len(leaves))
-    for axis in range(space.dimension):
-        done = [(leaves[:0], owner[:0])]
-        for k in range(1, pieces[:, axis].max(initial=1) + 1):
-            more = pieces[owner, axis] > k
-            done.append((leaves[~more], owner[~more]))
-            if len(owner := owner[more]):
-                g, first = growth[owner, axis], len(tree.axes) + 2 * np.arange(len(owner))
-                share = np.expm1(g * k / pieces[owner, axis]) / np.expm1(g)
-                cuts = lo[owner, axis] + (hi - lo)[owner, axis] * share
-                tree = tree.split(leaves[more], np.full(len(owner), axis), cuts)
-                done.append((first, owner))
-                leaves = first + 1
-        leaves, owner = map(np.concatenate, zip(*done, strict=True))
-    return tree
+    steps = np.arange(1, pieces.max(initial=1)) / pieces[..., None]
+    shares = np.expm1(growth[..., None] * np.where(steps < 1, steps, np.nan)) / np.expm1(
+        growth[..., None]
+    )
+    return tree.divide(leaves, lo[..., None] + (hi - lo)[..., None] * shares)[0]
 
 
 def bisect(mesher: Mesher, space: Space) -> Space:

@@ -167,7 +167,7 @@ class Report:
 
 def _some(count: int, most: int) -> np.ndarray:
     """At most this many indices, evenly spread, and the last among them."""
-    return np.unique(np.linspace(0, count - 1, most).astype(int))
+    return np.linspace(0, count - 1, min(most, count)).astype(int)
 
 
 def _drift(fine: Approximation, coarse: Approximation) -> float:

@@ -31,6 +31,8 @@ class Settings:
     most_degree: tuple[int, ...] = (20, 18, 13)  # beyond this a split is cheaper than a degree
     grading: float = 0.3  # of one layer to the next: above the optimal 0.17, as degrees are low
     singular: float = 0.95  # exponents above this are left to the degrees
+    layers_per_digit: float = 1.3  # of tol, where the error goes as the size of a corner's cells
+    cornered_cells: int = 100  # in layers, that may be spent before any estimate
     layer_gain: float = 0.01  # the error that a corner leaves with no layers round it
     most_layers: int = 14  # a corner that needs more gets corner functions, if it can
     severe: float = 0.3  # exponents below this always do: float64 holds too few layers
@@ -72,7 +74,7 @@ class Settings:
     unknown_decay: float = 0.3  # the least at degree 2, whose coefficients say little
     dropped: float = 0.3  # the most that is believed of the decay when a degree is to be dropped
     ring: float = 0.12  # what a degree leaves of the squared error in the layers round a site
-    slope: float = 0.75  # degrees that a layer is worth, at an exponent of 2/3
+    slope: float = 0.67  # degrees that a layer is worth, at an exponent of 2/3
     innermost: int = 3  # the least degree that this leaves
     aim: float = 0.15  # of the error that is allowed, since predictions are hopeful
     spare: float = 1e-3  # times that, where the work is free

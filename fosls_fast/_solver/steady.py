@@ -11,6 +11,7 @@ import numpy as np
 
 from .._problems.geometry.records import Array
 from .._results.polynomials import Window
+from .._spaces.table import Points, Table
 from .approximation import Approximation, Drift, variation
 from .factors import Factors, assemble
 from .form import Conduction, Data, Form
@@ -54,7 +55,11 @@ def steady(form: Form, accuracy: float, size: float, like: Window | None) -> App
     basis, nonlinear = form.basis, form.problem.nonlinear
     u = np.zeros((1, basis.space.size))
     if like is not None and (nonlinear or form.cholesky.flops > SETTINGS.direct_flops):
-        u = basis.project(like.shapes.at(basis.inside.x, False).T) * form.active
+        # Each cell lies within one of the earlier space's.
+        earlier, points = like.shapes.space, basis.inside.points
+        owners = earlier.mesh.locate(points.x[basis.inside.firsts[:-1] + points.counts // 2])
+        table = Table(earlier, Points(owners, points.counts, points.x, points.w))
+        u = basis.project(table.values(like.shapes.u)) * form.active
     state = State.of(form, u, None)
     factors = _factor(form, state)
     for cells in factors.floating if not u.any() else ():
@@ -67,7 +72,8 @@ def steady(form: Form, accuracy: float, size: float, like: Window | None) -> App
             state, factors = _newton(form, state, factors, extra, accuracy)
         else:
             change = factors.solve(state.residual(form, extra), error=accuracy * size)
-            state = State.of(form, state.u + change, None, state)
+            if form.norm(change) > 30 * ROUNDING * form.norm(state.u):
+                state = State.of(form, state.u + change, None, state)
         changes.append(form.norm(state.u - before))
         size, count = variation(form, state.u), len(changes)
         if state.conduction.parallel is None:

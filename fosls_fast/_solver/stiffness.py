@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._linalg import root
 from .._problems.geometry.records import Array, Indices, Mask
 from .._problems.geometry.rules import groups
 from .._spaces.basis import Basis
@@ -207,8 +208,9 @@ def _measured_traces(
             near.mix(cell, rows[rows < split].tolist(), weights[0]),
             far.mix(cell, (rows[rows >= split] - split).tolist(), weights[1]),
         ]
-        root = _root(basis.pattern.block(energies, cell)[1:, 1:])  # the constant has no flux
-        z = dtrsm(1.0, root, np.hstack(fluxes)[1:].T, side=1).T
+        energy = basis.pattern.block(energies, cell)[1:, 1:]  # the constant has no flux
+        upper = root(energy + 1e-16 * energy.trace() * np.eye(len(energy)))
+        z = dtrsm(1.0, upper, np.hstack(fluxes)[1:].T, side=1).T
         sizes, own = np.sqrt(np.einsum("nq,nq->q", z, z)), counts[rows]
         sizes[sizes == 0] = 1e-12 * sizes.mean()
         totals = np.add.reduceat(w[at] * sizes, own.cumsum() - own)
@@ -217,14 +219,3 @@ def _measured_traces(
         gram = z @ z.T if len(z) < len(at) else z.T @ z
         found[at] = weight * dsyevr(gram, False, "I", il=len(gram), iu=len(gram))[0][0]
     return [a / b for a, b in zip(np.split(found, [len(near.w)]), normals, strict=True)]
-
-
-def _root(matrix: Array) -> Array:
-    """An upper triangle R with RᵀR = matrix, plus as much of I as its rounding calls for."""
-    from scipy.linalg.lapack import dpotrf
-
-    for share in 10.0 ** np.arange(-16, 1, 2):
-        root, failed = dpotrf(matrix + share * matrix.trace() * np.eye(len(matrix)))
-        if not failed:
-            break
-    return root

@@ -50,6 +50,9 @@ class Table:
 
     def jets(self, functions: Array) -> Array:
         """[k, 1 + r, P] for functions [k, N]."""
+        if not functions.any():
+            r = self.space.dimension if self._normals is None else 1
+            return np.zeros((len(functions), 1 + r, len(self.w)))
         return self._kernel.jets(functions, True)
 
     def values(self, functions: Array) -> Array:

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from .._problems.geometry.records import Array, Indices, Mask
+from .._problems.geometry.rules import ragged
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,26 @@ class Tree:
         children = np.concatenate([self.children, np.zeros(len(lo), np.intp)])
         every[leaves], children[leaves] = axes, len(self.axes) + rows
         return Tree(np.vstack([self.lo, lo]), np.vstack([self.hi, hi]), every, children)
+
+    def divide(self, leaves: Indices, cuts: Array) -> tuple[Tree, Indices, Indices]:
+        """Cut each leaf into a grid at cuts [K, d, m], which ascend and then are NaN.
+
+        Also returns the new leaves, and the index of the old one that each lies in.
+        """
+        tree, owners = self, np.arange(len(leaves))
+        for axis in range(cuts.shape[1]):
+            done = []
+            for at in cuts[:, axis].T:
+                if not (more := ~np.isnan(at[owners])).any():
+                    break
+                first = len(tree.axes) + 2 * np.arange(more.sum())
+                done += [(leaves[~more], owners[~more]), (first, owners := owners[more])]
+                tree, leaves = (
+                    tree.split(leaves[more], np.full(len(first), axis), at[owners]),
+                    first + 1,
+                )
+            leaves, owners = map(np.concatenate, zip(*done, (leaves, owners), strict=True))
+        return tree, leaves, owners
 
     def merge(self, nodes: Indices) -> tuple[Tree, Mask]:
         """Make leaves of nodes whose children are leaves. Also returns which nodes are kept."""
@@ -172,27 +193,30 @@ class Tree:
     def grade(self, lo: Array, hi: Array, sizes: Array, ratio: float, tol: float) -> Tree:
         """Shrink leaves geometrically towards points or edges, until those at each fit its size.
 
-        The longest side goes first, so that the last leaves are about as wide as they are long.
+        Only long sides are cut, so that the last leaves are about as wide as they are long.
         """
-        tree = self.conform(lo, hi, tol)
+        tree, flat = self.conform(lo, hi, tol), hi - lo <= tol
         leaf, site = tree.touching(lo, hi, tol)
-        while len(leaf):
-            sides = np.where(hi[site] - lo[site] <= tol, (tree.hi - tree.lo)[leaf], 0.0)
-            live = sides.max(1) > np.maximum(sizes[site], 1e3 * tol) * (1 + 1e-9)
-            leaf, site, sides = leaf[live], site[live], sides[live]
-            if not len(leaf):
-                break
-            order = np.lexsort((-sides.max(1), leaf))
-            leaves, firsts, group = np.unique(leaf[order], return_index=True, return_inverse=True)
-            axes, site = sides.argmax(1)[order[firsts]], site[order]
-            start, stop = tree.lo[leaves, axes], tree.hi[leaves, axes]
-            axis = axes[group]
-            flat = hi[site, axis] - lo[site, axis] <= tol
-            low = lo[site, axis] < (start + stop)[group] / 2
-            at_start, at_stop = (np.bincount(group, flat & end) > 0 for end in (low, ~low))
-            share = np.where(at_start == at_stop, 0.5, np.where(at_start, ratio, 1 - ratio))
-            first = len(tree.axes) + 2 * group
-            tree = tree.split(leaves, axes, start + share * (stop - start))
-            below, above = low | ~flat, ~low | ~flat
-            leaf, site = np.r_[first[below], first[above] + 1], np.r_[site[below], site[above]]
-        return tree
+        while True:
+            sides = (tree.hi - tree.lo)[leaf] * flat[site]
+            longest = sides.max(1, keepdims=True)
+            live = longest[:, 0] > np.maximum(sizes[site], 1e3 * tol) * (1 + 1e-9)
+            if not live.any():
+                return tree
+            leaf, site, long = leaf[live], site[live], (sides > longest * ratio**0.5)[live]
+            leaves, group = np.unique(leaf, return_inverse=True)
+            start, stop = tree.lo[leaves], tree.hi[leaves]
+            upper, ends = lo[site] > (start + stop)[group] / 2, np.zeros((2, *start.shape), bool)
+            np.logical_or.at(ends, (slice(None), group), np.stack([long & ~upper, long & upper]))
+            shares = np.array([np.nan, ratio, 1 - ratio, 0.5])[ends[0] + 2 * ends[1]]
+            tree, children, owners = tree.divide(
+                leaves, (start + shares * (stop - start))[..., None]
+            )
+            order, counts = np.argsort(owners, kind="stable"), np.bincount(owners)
+            pair, place = ragged(counts[group])
+            leaf, site = (
+                children[order[(counts.cumsum() - counts)[group[pair]] + place]],
+                site[pair],
+            )
+            apart = (lo[site] > tree.hi[leaf] + tol) | (hi[site] < tree.lo[leaf] - tol)
+            leaf, site = leaf[~apart.any(1)], site[~apart.any(1)]

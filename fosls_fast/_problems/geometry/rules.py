@@ -160,7 +160,19 @@ def sobol_blocks(n: int, dimension: int, seed: int) -> Iterator[Array]:
 
 def sobol(n: int, dimension: int, seed: int) -> Array:
     """n scrambled Sobol points, strictly inside the unit cube."""
-    return next(sobol_blocks(n, dimension, seed)) if n and dimension else np.empty((n, dimension))
+    if not (n and dimension):
+        return np.empty((n, dimension))
+    return (
+        _few_sobol(n, dimension, seed).copy()
+        if n <= 512
+        else next(sobol_blocks(n, dimension, seed))
+    )
+
+
+@lru_cache(maxsize=256)
+def _few_sobol(n: int, dimension: int, seed: int) -> Array:
+    """Scrambling costs more than a few points do."""
+    return next(sobol_blocks(n, dimension, seed))
 
 
 def pick(masses: Array, u: Array) -> tuple[Indices, Array]:
