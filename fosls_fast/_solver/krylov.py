@@ -85,7 +85,7 @@ class Krylov:
         return rates, modes.T @ self.basis
 
     def _eigenpairs(self) -> tuple[Array, Array]:
-        """The operator's. Taken from its root, the slow rates lose half as many digits to the fast."""
+        """The operator's. From its root, the slow rates lose half as many digits to the fast."""
         shift = self.shifts[0][0]
         modes, roots, _ = np.linalg.svd(root(self.operator + shift * np.eye(len(self.basis))).T)
         return (roots**2 - shift).clip(0), modes

@@ -52,12 +52,13 @@ class Mesher:
         return space.with_degrees(np.full(len(mesh), degrees[cheap].max()))
 
     def _cornered(self) -> Space | None:
-        """For a few boxes: layers at every corner, even where only a higher derivative is singular."""
+        """For a few boxes: layers at every corner, even where the flux is bounded."""
         (lo, hi), corners, tree = self.layout.surfaces, self.corners, self._conforming
         if self._enriched or not (hi - lo <= self.layout.tol).any(1).all():
             return None
         depths = np.where(self.singular, 1 / self.rates, 2.0 ** -(2 * corners.least.clip(1, 2) - 1))
         layers = np.ceil(-SETTINGS.layers_per_digit * math.log10(self.tol) * depths)
+        layers += corners.least == 0
         site = tree.touching(corners.lo, corners.hi, self.layout.tol)[1]
         if 3 * layers[site].sum() > SETTINGS.cornered_cells:
             return None

@@ -207,7 +207,8 @@ class Tree:
             leaves, group = np.unique(leaf, return_inverse=True)
             start, stop = tree.lo[leaves], tree.hi[leaves]
             upper, ends = lo[site] > (start + stop)[group] / 2, np.zeros((2, *start.shape), bool)
-            np.logical_or.at(ends, (slice(None), group), np.stack([long & ~upper, long & upper]))
+            for end, there in zip(ends, (~upper, upper), strict=True):
+                np.logical_or.at(end, group, long & there)
             shares = np.array([np.nan, ratio, 1 - ratio, 0.5])[ends[0] + 2 * ends[1]]
             tree, children, owners = tree.divide(
                 leaves, (start + shares * (stop - start))[..., None]
