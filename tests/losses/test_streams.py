@@ -59,7 +59,7 @@ class Opaque(torch.nn.Module):
         self.net, self.traceable = net, traceable
 
     def forward(self, x):
-        return self.net(x if self.traceable else x.cumsum(1).diff(dim=1, prepend=0 * x[:, :1]))
+        return self.net(x if self.traceable else x.cumprod(1) * 0 + x)
 
 
 @pytest.mark.filterwarnings("ignore:fosls_fast runs on its slower")

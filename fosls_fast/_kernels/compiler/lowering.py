@@ -11,6 +11,7 @@ import bisect
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -339,11 +340,25 @@ class _Lowering(TorchDispatchMode):
             zero = squares == 0  # where torch takes the gradient to be 0
             return torch.where(zero, squares * 0, torch.where(zero, squares + 1, squares).sqrt())
 
-    def aten_softmax(self, x: Tensor, dim: int, _: bool) -> Tensor:
+    def aten_cumsum(self, x: Tensor, dim: int, **_: Any) -> Tensor:
+        return torch.stack([*accumulate(x.unbind(dim), partial(self._map, graph.add))], dim)
+
+    def _shifted(self, x: Tensor, dim: Any) -> tuple[Tensor, Tensor]:
+        """The largest entries, and the exponentials of x less those, which cannot overflow."""
         largest = self._map(stop, self._reduce(x, dim, True, maximum))
         with self:
-            powers = (x - largest).exp()
+            return largest, (x - largest).exp()
+
+    def aten_softmax(self, x: Tensor, dim: int, _: bool) -> Tensor:
+        powers = self._shifted(x, dim)[1]
+        with self:
             return powers / powers.sum(dim, keepdim=True)
+
+    def aten_logsumexp(self, x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+        largest, powers = self._shifted(x, dim)
+        with self:
+            logs = powers.sum(dim, keepdim).log()
+            return logs + largest.view_as(logs)
 
     def aten_log_sigmoid_forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self._map(FORMULAS["log_sigmoid"], x), x.clone()
