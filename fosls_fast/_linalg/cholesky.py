@@ -63,7 +63,7 @@ def root(matrix: Array) -> Array:
     """An upper triangle R with RᵀR = matrix, plus as much of I as its rounding calls for."""
     from scipy.linalg.lapack import dpotrf
 
-    for share in (0.0, *10.0 ** np.arange(-16, 1, 2)):
+    for share in 10.0 ** np.arange(-16, 1, 2):
         upper, failed = dpotrf(matrix + share * matrix.trace() * np.eye(len(matrix)))
         if not failed:
             break

@@ -25,6 +25,7 @@ from .._results.solution import NotConverged, Solution
 from .estimate import Estimate, estimate
 from .limits import Deadline, Diverged, Exhausted, Meaningless
 from .meshing import Mesher
+from .modal import Modal
 from .outcome import advice, require_meaning, solution_of
 from .refine import bisect, coarsen, refine
 from .report import Moments, Report, Sizes
@@ -101,7 +102,10 @@ class Solver:
     @cached_property
     def mesher(self) -> Mesher:
         corners = Corners(self.problem, self.scales.offset, self.survey.corners, self.deadline)
-        return Mesher(self.problem.layout, corners, self.tol, self.scheme.isotropic, self.deadline)
+        layout, isotropic = self.problem.layout, self.scheme.isotropic
+        plain = self.problem.duration is None or self.problem.dimension == 1
+        effort = 1.0 if plain else SETTINGS.transient_effort
+        return Mesher(layout, corners, self.tol, isotropic, self.deadline, effort)
 
     @cached_property
     def edges(self) -> Array:
@@ -185,7 +189,9 @@ class Solver:
         total = excess ** (2 - found.spread)
         of_flux = self.sizes.flux_error([report]) ** 2 / self.tol
         errors = found.shares * total + found.flux_shares * min(of_flux, 1e6 if flux else total)
-        space = refine(self.mesher, plan.space, errors, found.regularity, not flux)
+        space = refine(
+            self.mesher, plan.space, errors, found.regularity, None if flux else found.exposure
+        )
         if space is None:
             raise Exhausted("cells cannot be made smaller in float64")
         return replace(plan, space=space)
@@ -216,7 +222,9 @@ class Solver:
         integrator = scheme.integrator(plan, self.reports[i - 1].window if i else None)
         like = self.reports[i].window if i < len(self.reports) else None
         fine = integrator(scheme.form(plan), plan.accuracy, size, like)
-        # The coarse solution takes longer steps too, so that the gap shows the error in time.
+        # The coarse solution takes longer steps or other shifts, so the gap shows their errors too.
+        if isinstance(integrator, Modal):
+            integrator = replace(integrator, highest=SETTINGS.highest_shift[1])
         stepped = isinstance(integrator, Stepping)
         accuracy = plan.accuracy * (SETTINGS.coarse_steps if stepped else 1)
         coarse = integrator(scheme.coarse(fine.form), accuracy, size, fine.window)

@@ -35,7 +35,7 @@ class Regularity(NamedTuple):
 
     def roughen(self, cells: Mask) -> None:
         """Note that these cells hold something that their coefficients do not show."""
-        self.decay[cells] = self.decays[cells] = 1.0
+        self.decay[cells], self.decays[cells] = 1.0, np.inf
         self.roughness[cells], self.lean[cells] = 1 / self.lean.shape[1], 0.0
 
 
@@ -46,6 +46,7 @@ class Estimate(NamedTuple):
     factor: float  # the share of a gap that counts as error
     noise: float  # the error that the gap does not show: of quadrature, and of the tiniest features
     shares: Array  # [C], which sum to 1
+    exposure: Array  # [C]: the shares that would suffer if a cell lost degrees, over its own
     explained: float  # the share of the gap that the cells account for; the rest is the steps'
     spread: float  # the share of the gap that the coarse space could hold
     flux: float
@@ -73,10 +74,11 @@ def estimate(
     a, b = fine.at(times), coarse.at(times)
     differences = np.vstack([fine.functions, -basis.embed(lower, coarse.functions)])
     amplitudes, volumes = np.hstack([a, b]), basis.shares
-    gaps = norms(form, amplitudes, differences)
+    seen = basis.visible(differences)
+    gaps = norms(form, amplitudes, seen)
 
     mix = _sketch(weights)
-    e = mix @ amplitudes @ differences
+    e = mix @ amplitudes @ seen
     unit = abs(e).max() or 1.0
     e /= unit
     z = fine.factors.solve(e * volumes, SETTINGS.dual)
@@ -88,7 +90,7 @@ def estimate(
     shares = local + np.bincount(basis.cell_of, (e**2).sum(0) * volumes)
     shares = shares / shares.sum() if shares.any() else np.full(len(shares), 1 / len(shares))
 
-    found = regularity(basis, mix @ a @ fine.functions)
+    found = regularity(basis, basis.visible(mix @ a @ fine.functions))
     drops = form.degrees - coarse.form.degrees
     left = found.decay.clip(max=0.99) ** drops
     least = np.array(SETTINGS.least_factor)[drops - 1]
@@ -126,13 +128,14 @@ def estimate(
         factor,
         noise,
         shares / shares.sum(),
+        _exposure(basis, shares),
         local.sum() / square if square else 1.0,
         spread,
         form.unit * scale * math.sqrt(w @ ((sigma / scale) ** 2).sum((0, 1))),
         form.unit * scale * math.sqrt(flux_shares.sum()),
         flux_shares / (flux_shares.sum() or 1.0),
         found,
-        differences,
+        seen,
         amplitudes,
     )
 
@@ -180,7 +183,7 @@ def _jump_errors(solution: Approximation, z: Array) -> Array:
     """What the jumps of u cost each cell in the functional whose dual solution is z.
 
     A cell that is far longer than a face of it has the same jump there at any degree, so no gap
-    shows it. Closing a jump takes an energy of about λ ∮ [u]² over the width of the face.
+    shows it. Closing a jump takes an energy of about λ ∮ [u]² over the size of the smaller cell.
     """
     basis, tensors = solution.form.basis, solution.conduction.capped.tensors
     near, far, count = basis.near, basis.far, len(basis.volumes)
@@ -194,9 +197,25 @@ def _jump_errors(solution: Approximation, z: Array) -> Array:
     a, b, sizes = near.owners[: len(far.owners)], far.owners, basis.space.mesh.extents
     along = 1 - abs(basis.normals[:, far.firsts[:-1]].T)
     widths = np.minimum(sizes[a], sizes[b]).min(1, where=along > 0.2, initial=np.inf)
+    widths = np.maximum(widths, (np.minimum(sizes[a], sizes[b]) * (1 - along)).sum(1))
     longer = np.where((sizes[a] * along).max(1) > (sizes[b] * along).max(1), a, b)
     errors = np.minimum(least[a], least[b]) * norms.prod(0) / (2 * widths)
     return np.bincount(longer, errors, count).astype(float)
+
+
+def _exposure(basis: Basis, shares: Array) -> Array:
+    """A thin cell has next to no error of its own, but holds its neighbours to its degree."""
+    a, b, extents = (
+        basis.near.owners[: len(basis.far.owners)],
+        basis.far.owners,
+        basis.space.mesh.extents,
+    )
+    normals, worst = abs(basis.normals[:, basis.far.firsts[:-1]].T), shares.clip(1e-300)
+    areas = np.add.reduceat(basis.far.w, basis.far.firsts[:-1]) if len(b) else np.empty(0)
+    for cell, other in (a, b), (b, a):
+        covered = (areas * 2 * (extents[other] * normals).sum(1) / basis.volumes[other]).clip(max=1)
+        np.maximum.at(worst, cell, shares[other] * covered**3 / 2)
+    return worst / shares.clip(1e-300)
 
 
 def _sketch(weights: Array) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from .._linalg import Cholesky
 from .._problems.geometry.records import Array, Indices
 from .._spaces.basis import Basis
-from .assembly import add_faces, cell_matrix
+from .assembly import add_faces, cell_matrix, mass_matrix
 from .coefficients import CONSTANT, NONLINEAR, Coefficients, Sampled
 from .limits import require_room
 from .settings import SETTINGS
@@ -117,6 +117,16 @@ class Form:
             return functions * self._lumped
         inside = self.basis.inside
         return inside.integrate(self.capacity * inside.values(functions)[:, None])
+
+    @functools.cached_property
+    def mass_matrix(self) -> Array:
+        """The blocks of the same."""
+        if self._lumped is None:
+            return mass_matrix(self.basis, self.capacity)
+        pattern, cell = self.basis.pattern, self.basis.cell_of
+        matrix, place = np.zeros(pattern.diagonal), np.arange(len(cell)) - pattern.starts[cell]
+        matrix[pattern.offsets[cell] + place * (pattern.sizes[cell] + 1)] = self._lumped
+        return matrix
 
     @functools.cached_property
     def _lumped(self) -> Array | None:

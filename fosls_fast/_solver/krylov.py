@@ -1,33 +1,35 @@
 """The rational Krylov space of (A + sM)⁻¹ M, for shifts s that span the rates that matter.
 
-See Ruhe, Linear Algebra Appl. 58, 1984. It is a space of test and trial functions like any other,
-so the small system is symmetric too.
+See Ruhe, Linear Algebra Appl. 58, 1984. The basis is orthonormal in A + sM for the least shift. M
+is then the matrix to diagonalise, and its rounding falls on the fastest modes, which follow their
+loads whatever their rates. In a basis orthonormal in M it would fall on the slowest.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._linalg import root
 from .._problems.geometry.records import Array
 from .approximation import variation
-from .factors import Factors
 from .form import Form
 from .limits import Exhausted
 from .settings import SETTINGS
 
+Solve = Callable[[Array, float], Array]  # (A + sM)⁻¹ of loads, with this reduction of the error
+
 
 class Krylov:
-    """A `basis` [m, N], orthonormal in M, and the `operator` [m, m] of A, or `apply`, on it."""
+    """A `basis` [m, N], its `images` under A + sM, and its `masses` [m, m]. A is `apply`."""
 
     def __init__(
-        self, form: Form, apply: Callable[[Array], Array], shifts: list[tuple[float, Factors]]
+        self, form: Form, apply: Callable[[Array], Array], shifts: Sequence[tuple[float, Solve]]
     ) -> None:
-        self.form, self.apply, self.shifts = form, apply, shifts
-        self.basis, self.operator = np.empty((0, form.basis.space.size)), np.empty((0, 0))
+        self.form, self.apply, self.shifts, self.shift = form, apply, shifts, shifts[0][0]
+        self.basis, self.images = np.empty((2, 0, form.basis.space.size))
+        self.masses = np.empty((0, 0))
 
     def modes(
         self, u: Array, loads: Array, shortest: float, span: float, accuracy: float
@@ -35,6 +37,7 @@ class Krylov:
         """Rates [m] and shapes [m, N] that hold u under the first load, and a step of each other.
 
         The space grows until those responses stop changing, at times from `shortest` to `span`.
+        The shapes are orthonormal in M.
         """
         form, one = self.form, np.zeros_like(u)
         one[:, form.basis.space.starts] = 1.0
@@ -42,17 +45,15 @@ class Krylov:
         ends = np.vstack([loads[:1] - self.apply(u), loads[1:], form.mass(u), form.mass(one)])
         heavy = math.sqrt(ends[-1] @ one[0])  # the norm in M of a function of RMS 1
         fronts, noise = [], 1e-13 * form.norm(u)
-        for _, factors in self.shifts:
-            first = factors.solve(ends[:-2], accuracy)
+        for _, solve in self.shifts:
+            first = solve(ends[:-2], accuracy)
             sizes = [max(variation(form, u + first[0]), form.norm(first[0]))]
             sizes += [form.norm(first[1:])] if len(first) > 1 else []
             least = SETTINGS.deflation * accuracy * min(filter(None, sizes), default=1.0)
-            fronts.append(first / (heavy * max(least, noise, 1e-13 * form.norm(first))))
+            fronts.append(first / max(least, noise, 1e-13 * form.norm(first)))
         times = np.geomspace(shortest / 50, span, 24)[:, None]
-        needed, before = (
-            (times[:, 0] / shortest).clip(max=1) ** 1.25,
-            np.empty((len(loads), len(times), 0)),
-        )
+        needed = (times[:, 0] / shortest).clip(max=1) ** 1.25
+        before, squares = np.empty((len(loads), len(times), 0)), np.empty((0, 0))
         for _ in range(SETTINGS.most_krylov):
             counts = np.cumsum([len(front) for front in fronts])[:-1]
             fronts = np.split(self._extend(np.vstack(fronts)), counts)
@@ -61,57 +62,71 @@ class Krylov:
             now = parts[:-2, None] * (-np.expm1(-z) / z * times)  # [loads, times, m]
             square = ends[-2] @ u[0] + ((now[0] + 2 * parts[-2]) * now[0]).sum(1).mean()
             level = (ends[-1] @ u[0] + (now[0] @ parts[-1]).mean()) / heavy
-            sizes = (now[1:] ** 2).sum((0, 2)).clip(max(square - level**2, 1e-14 * square, 1e-300))
-            now = now @ modes.T
+            spread = max(square - level**2, 1e-14 * square, 1e-300) / heavy**2
+            now, squares = now @ modes.T, _bordered(squares, self.basis, form.basis.shares)
             change = now.copy()
             change[..., : before.shape[2]] -= before
-            error = math.sqrt(((change**2).sum((0, 2)) * needed**2 / sizes).max()) / SETTINGS.lag
+            changes, sizes = ((part @ squares * part).sum((0, 2)) for part in (change, now[1:]))
+            error = math.sqrt(abs(changes * needed**2 / sizes.clip(spread)).max()) / SETTINGS.lag
             if error <= accuracy:
                 break
             before = now
-            for i, (shift, factors) in enumerate(self.shifts):
+            for i, (shift, solve) in enumerate(self.shifts):
                 form.basis.watch()
                 # Times 4, as in Chebyshev's recurrence, so that sizes stay true. Later vectors
                 # count for less, so their solves may be less exact.
-                if len(front := self._principal(fronts[i], 1.0)[0]):
-                    front = factors.solve(4 * shift * form.mass(front), min(accuracy / error, 0.03))
+                if len(front := self._principal(fronts[i])):
+                    front = solve(4 * shift * form.mass(front), min(accuracy / error, 0.03))
                 fronts[i] = front
-        else:
+        if error > accuracy / SETTINGS.iteration / 2:  # short of that, the gap will show it
             raise Exhausted("the transient has too many modes")
         # With the constant among the test functions, the heat balances.
         for more in u / (form.norm(u) or 1.0), one:
-            self._extend(more * 1e13 / heavy)
+            self._extend(more * 1e13)
         rates, modes = self._eigenpairs()
         return rates, modes.T @ self.basis
 
     def _eigenpairs(self) -> tuple[Array, Array]:
-        """The operator's. From its root, the slow rates lose half as many digits to the fast."""
-        shift = self.shifts[0][0]
-        modes, roots, _ = np.linalg.svd(root(self.operator + shift * np.eye(len(self.basis))).T)
-        return (roots**2 - shift).clip(0), modes
+        """The rates, and the modes as columns of weights of the basis."""
+        values, vectors = np.linalg.eigh(self.masses)
+        values = values.clip(1e-16 * values.max(initial=0))
+        return (1 / values - self.shift).clip(0), vectors / np.sqrt(values)
 
-    def _principal(self, vectors: Array, least: float) -> tuple[Array, Array]:
-        """Those orthogonal mixes of some vectors whose squares are above `least`; the squares."""
-        gram = vectors @ self.form.mass(vectors).T
+    def _principal(self, vectors: Array) -> Array:
+        """Those orthogonal mixes of some vectors whose RMS is above 1."""
+        gram = vectors * self.form.basis.shares @ vectors.T
         if len(vectors) < 2:
-            return vectors[gram.ravel() > least], gram.ravel()[gram.ravel() > least]
+            return vectors[gram.ravel() > 1]
         squares, mix = np.linalg.eigh(gram)
-        kept = squares > max(least, 1e-14 * squares[-1])
-        return mix[:, kept].T @ vectors, squares[kept]
+        return mix[:, squares > max(1, 1e-14 * squares[-1])].T @ vectors
 
     def _extend(self, vectors: Array) -> Array:
-        """Add what is new in some vectors, if its size is above 1. Returns their new parts."""
-        mass, basis = self.form.mass, self.basis
-        new = vectors - mass(vectors) @ basis.T @ basis
-        vectors, squares = self._principal(new, 1.0)
-        vectors /= np.sqrt(squares)[:, None]
-        # Twice is enough for orthogonality.
-        vectors, squares = self._principal(vectors - mass(vectors) @ basis.T @ basis, 0.25)
-        if count := len(vectors):
-            vectors /= np.sqrt(squares)[:, None]
-            self.basis = np.vstack([basis, vectors])
-            operator = np.empty((len(self.basis),) * 2)
-            operator[:, -count:] = columns = self.basis @ self.apply(vectors).T
-            operator[-count:], operator[:-count, :-count] = columns.T, self.operator
-            self.operator = operator
+        """Add what is new in some vectors, if its RMS is above 1. Returns their new parts."""
+        new = vectors - vectors @ self.images.T @ self.basis
+        if not len(vectors := self._principal(new)):
+            return new
+        images = self.apply(vectors) + self.shift * self.form.mass(vectors)
+        sizes = np.sqrt(abs(np.einsum("kn,kn->k", vectors, images))).clip(1e-150)
+        # Twice is enough for orthogonality. What the second time would halve is only rounding.
+        known = vectors @ self.images.T
+        vectors, images = vectors - known @ self.basis, images - known @ self.images
+        gram = vectors @ images.T / sizes / sizes[:, None]
+        real = gram.diagonal() > 0.5
+        squares, mix = np.linalg.eigh(gram * real * real[:, None])
+        mix = (mix[:, squares > 1e-4] / np.sqrt(squares[squares > 1e-4])).T / sizes
+        self.basis = np.vstack([self.basis, mix @ vectors])
+        self.images = np.vstack([self.images, mix @ images])
+        self.masses = _border(self.masses, self.basis @ self.form.mass(mix @ vectors).T)
         return new
+
+
+def _bordered(gram: Array, basis: Array, weights: Array) -> Array:
+    """The Gram matrix of a basis, given that of its first vectors."""
+    return _border(gram, basis @ (basis[len(gram) :] * weights).T)
+
+
+def _border(matrix: Array, columns: Array) -> Array:
+    """A symmetric matrix with more columns."""
+    old, grown = len(matrix), np.empty((len(columns),) * 2)
+    grown[:old, :old], grown[:, old:], grown[old:] = matrix, columns, columns.T
+    return grown

@@ -31,6 +31,7 @@ class Mesher:
     tol: float
     isotropic: bool  # if not, a circle is an ellipse to Λ, and multipoles about its centre fail
     watch: Callable[[], None]
+    effort: float = 1.0  # the work of an unknown, over that in a steady problem
     at_corners: bool = True  # whether corners may get their own functions
 
     def first(self, boxes: Array, cornered: bool = False) -> Space:
@@ -46,8 +47,10 @@ class Mesher:
         space = self._on(mesh, np.full(len(mesh), 2))
         degrees = np.arange(2, SETTINGS.most_degree[d - 1] + 1)
         works = work(space, np.broadcast_to(degrees, (len(mesh), len(degrees)))).sum(0)
-        cheap = works <= SETTINGS.free_work
-        cheap &= degrees <= self.degree + SETTINGS.most_raise[d - 1]
+        cheap = works <= SETTINGS.free_work / self.effort
+        cheap &= degrees <= self.degree - math.log10(self.tol) * (
+            2 if d == 1 else 1 / self.effort**0.5
+        )
         cheap |= (works <= SETTINGS.first_work + works[0]) & (degrees <= self.degree)
         return space.with_degrees(np.full(len(mesh), degrees[cheap].max()))
 
@@ -161,8 +164,9 @@ class Mesher:
         """The same, graded to the singular sites."""
         tree, layout, corners, tol = self._conforming, self.layout, self.corners, self.layout.tol
         sizes = np.full(len(corners.least), np.inf)
-        if 0 < self.singular.sum() <= SETTINGS.most_graded:
-            layers = self._layers.clip(0, (SETTINGS.most_layers, 1)[layout.domain.dimension == 3])
+        # In space a layer is too dear to lay before an estimate asks for it.
+        if layout.domain.dimension == 2 and 0 < self.singular.sum() <= SETTINGS.most_graded:
+            layers = self._layers.clip(0, SETTINGS.most_layers)
             sizes = np.where(self.singular, self._sides(tree) * SETTINGS.grading**layers, np.inf)
         sizes[list(self._enriched)] = list(self._enriched.values())
         if (some := np.isfinite(sizes)).any():

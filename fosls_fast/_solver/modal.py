@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from .._problems.geometry.rules import gauss
 from .._results.polynomials import Window
 from .._spaces.amplitudes import Amplitudes, Modes
 from .approximation import Approximation
-from .assembly import mass_matrix
 from .factors import assemble, shifted
 from .form import Data, Form
 from .krylov import Krylov
@@ -51,6 +50,7 @@ class Modal:
     survey: Survey
     start: Callable[[Array], Array]
     shortest: float
+    highest: float = SETTINGS.highest_shift[0]  # over `shortest`
 
     def __call__(
         self, form: Form, accuracy: float, size: float, like: Window | None
@@ -63,7 +63,7 @@ class Modal:
             [form.residual(zero, s, part) for s, part in zip(stresses, data, strict=True)]
         )
         free = Data(0 * data[0].f, 0 * h, 0 * h, h)
-        matrix, mass = assemble(form, conduction, h, None), mass_matrix(form.basis, form.capacity)
+        matrix, mass = assemble(form, conduction, h, None), form.mass_matrix
         shifts = self._shifts(form)
         factors = [shifted(form, matrix, shifts[0] * mass, solves := SETTINGS.solves * len(loads))]
         require_room(factors[0].bytes * len(shifts), SETTINGS.factor_bytes, "the factors")
@@ -71,19 +71,26 @@ class Modal:
         # The matrix is quicker to apply than the form, but its rounding may swamp the slow rates.
         constants = form.basis.pattern.offsets[: len(form.basis.volumes)]
         fastest = (matrix.diagonal[constants] / mass[constants]).max()
+        rounded = SETTINGS.matrix_rounding * fastest * self._span > min(accuracy, 1e-8)
 
         def apply(functions: Array) -> Array:
-            if SETTINGS.matrix_rounding * fastest * self._span < min(accuracy, 1e-8):
+            if not rounded:
                 return form.basis.pattern.multiply(matrix, functions)
-            parts = (form.jets(some) for some in form.basis.batches(functions))
-            return -np.vstack(
-                [form.residual(jets, conduction.capped.stress(jets), free) for jets in parts]
-            )
+            parts = map(form.jets, form.basis.batches(functions))
+            return -np.vstack([form.residual(j, conduction.capped.stress(j), free) for j in parts])
+
+        def solve(k: int, loads: Array, reduction: float) -> Array:
+            found = change = factors[k].solve(loads, reduction)
+            size = math.inf
+            while rounded and size / 2 > (size := form.norm(change)) > reduction * form.norm(found):
+                change = factors[k].solve(loads - apply(found) - shifts[k] * form.mass(found), 0.03)
+                found = found + change
+            return found
 
         u, widths = initial_state(form, self.start), np.diff(self.survey.times)
         strengths = np.sqrt(widths @ (powers.sum(1) ** 2 + powers[:, 0] ** 2) / 2 / widths.sum())
         strengths = np.maximum(strengths, 1e-3 * abs(powers).sum(1).max(0))
-        space = Krylov(form, apply, list(zip(shifts, factors, strict=True)))
+        space = Krylov(form, apply, [(s, partial(solve, k)) for k, s in enumerate(shifts)])
         rates, shapes = space.modes(
             u, loads * strengths[:, None], self.shortest, self._span, accuracy
         )
@@ -113,7 +120,7 @@ class Modal:
 
     def _shifts(self, form: Form) -> Array:
         """Even in the logarithm of the rates that matter; sparser where factors are dear."""
-        low, high = 3 / self._span, 20 / self.shortest
+        low, high = 3 / self._span, self.highest / self.shortest
         dear = form.cholesky.flops > SETTINGS.dear_factor * form.cholesky.bytes
         count = 1 + math.ceil(math.log(high / low, SETTINGS.shift_ratio[dear]) - 0.5)
         return np.geomspace(low, high, max(count, 1))

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._problems.geometry.records import Array, Indices, Mask
-from .._spaces.space import Space
+from .._spaces.space import SLOTS, Space
 from .._spaces.tree import Tree
 from .estimate import Regularity
 from .meshing import Mesher, work
@@ -34,11 +34,16 @@ class Choice(NamedTuple):
 
 
 def refine(
-    mesher: Mesher, space: Space, errors: Array, regularity: Regularity, lower: bool = False
+    mesher: Mesher,
+    space: Space,
+    errors: Array,
+    regularity: Regularity,
+    exposure: Array | None = None,
 ) -> Space | None:
     """A space on which `errors` [C] would sum to less than 1; None if no cell can be improved.
 
-    The errors are squares, or products of two like errors. Degrees fall only if they may `lower`.
+    The errors are squares, or products of two like errors. Degrees fall only given the `exposure`
+    of each cell: the factor by which its neighbours would magnify that loss.
     """
     mesh, tree, tol = space.mesh, space.mesh.tree, mesher.layout.tol
     leaf, site = mesher.unresolved(mesh)
@@ -53,7 +58,14 @@ def refine(
     regularity = _along_boxes(space, regularity)
     divisible = (tree.hi - tree.lo)[mesh.leaves] > 1e4 * tol
     pieces, degrees = choose(
-        space, errors, regularity, across, rates[mesh.leaves], divisible, lower
+        space,
+        errors,
+        regularity,
+        across,
+        rates[mesh.leaves],
+        divisible,
+        exposure,
+        SETTINGS.free_work / mesher.effort,
     )
 
     new = _split(space, np.where(across, 1, pieces), errors, regularity)
@@ -77,24 +89,31 @@ def choose(
     across: Mask,
     rates: Array,
     divisible: Mask,
-    lower: bool,
+    exposure: Array | None,
+    free: float,
 ) -> Choice:
     """The candidates that meet the aim for the least work.
 
     `across` [C, d] marks the axes across a singular site, where the error goes as size^`rates`.
+    Work up to `free` is spent to spare a round.
     """
     d, p = space.dimension, space.degrees[:, None, None, None]
-    counts, steps = _candidates(d, lower)
+    counts, steps = _candidates(d, exposure is not None)
     # Axes below: cell, axis, pieces, degree.
     n, q = (
         np.arange(1.0, counts.max() + 1)[:, None],
         (p + steps).clip(2, SETTINGS.most_degree[d - 1]),
     )
     decay = regularity.decays.clip(*SETTINGS.decays)
-    # What corner functions leave is small and shows no pattern, and a split would only spread it.
-    enriched = space.corner_of >= 0
-    decay[enriched] = SETTINGS.idle
+    low = (space.degrees < 4)[:, None] & np.isfinite(regularity.decays)
+    decay[low] = decay[low].clip(max=SETTINGS.smooth)  # so few coefficients say little
     decay[space.degrees < 3] = decay[space.degrees < 3].clip(SETTINGS.unknown_decay)
+    # What corner functions leave is small and shows no pattern, and a split would only spread it,
+    # until the degree is high enough to show that something else is amiss.
+    enriched = (space.corner_of >= 0) & (
+        (regularity.decay < SETTINGS.stuck) | (space.degrees < SLOTS)
+    )
+    decay[enriched] = SETTINGS.idle
     decay, rate = decay[..., None, None], rates[:, None, None, None]
     finer = np.tanh(np.arctanh(decay) / n)
     log = np.maximum(p, q) * np.log(finer) - p * np.log(decay)
@@ -107,6 +126,8 @@ def choose(
     layered = (SETTINGS.grading ** (n - 1) * (p / q) ** 2) ** rate
     layered = layered + (n > 1) * SETTINGS.ring ** (q - 1.0) * (p / 3) ** (2 * rate)
     left = np.where(across[..., None, None], layered, left)
+    if exposure is not None:
+        left *= np.where(q < p, exposure[:, None, None, None], 1)
     left *= (errors[:, None] * regularity.roughness)[..., None, None]
     left = left[:, np.arange(d), counts - 1].sum(2)  # cell, counts, degree
 
@@ -120,7 +141,7 @@ def choose(
     left, cost = left.reshape(len(errors), -1), cost.reshape(len(errors), -1)
 
     rows, now = np.arange(len(errors)), work(space, space.degrees[:, None]).sum()
-    free, aim = SETTINGS.free_work, SETTINGS.aim
+    aim = SETTINGS.aim
     low, high = np.log(now / errors.sum()) + np.array([-6.0, 30.0])
     for _ in range(12):
         best = (cost + math.exp(middle := (low + high) / 2) * left).argmin(1)

@@ -220,10 +220,17 @@ def _first_instants(
     cost = 0.2 * changes * np.sqrt(np.cumsum(sizes.attention(moments.sample)[: len(early)]))
     bridge = after((gaps > SETTINGS.ringing * changes) & np.append(cost[1:] < tol / 3, False))
 
-    inflows, others = a @ fine.inflows, b @ coarse.inflows
-    usual = abs(fine.at(np.array([earliest, times[-1]])) @ fine.inflows).max()
     area = form.basis.near.w[form.basis.sides >= 0].sum()
-    size = abs(inflows).max(1, keepdims=True).clip(max(usual, sizes.least_flux * area))
-    sides = [after(bad) for bad in (abs(inflows - others) > math.sqrt(tol) * size).T]
-    flux = max(*sides, after((gaps > math.sqrt(tol) * changes) & (gaps > tol)))
+    later = fine.at(np.array([earliest, times[-1]]))
+
+    def unlike(own: Array, other: Array, least: float) -> Mask:
+        """[times, sides], for a quantity of each function and side."""
+        size = abs(a @ own).max(1, keepdims=True).clip(max(abs(later @ own).max(), least))
+        return abs(a @ own - b @ other) > math.sqrt(tol) * size
+
+    sides = [*map(after, unlike(fine.inflows, coarse.inflows, sizes.least_flux * area).T)]
+    # The slope of u at a wall converges later than the numerical flux there.
+    slopes = [each.functions @ each.form.basis.wall_slopes.T for each in (fine, coarse)]
+    steep = unlike(slopes[0], slopes[1], sizes.least * area**2 / form.basis.volumes.sum()).any(1)
+    flux = max(*sides, after(steep | ((gaps > math.sqrt(tol) * changes) & (gaps > tol))))
     return min(bridge, flux), (flux, *sides)

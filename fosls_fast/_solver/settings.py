@@ -73,12 +73,13 @@ class Settings:
     decays: tuple[float, float] = (0.03, 0.8)  # the range in which a measured decay is believed
     unknown_decay: float = 0.3  # the least at degree 2, whose coefficients say little
     dropped: float = 0.3  # the most that is believed of the decay when a degree is to be dropped
-    ring: float = 0.12  # what a degree leaves of the squared error in the layers round a site
+    ring: float = 0.06  # what a degree leaves of the squared error in the layers round a site
     slope: float = 0.67  # degrees that a layer is worth, at an exponent of 2/3
-    innermost: int = 3  # the least degree that this leaves
-    aim: float = 0.15  # of the error that is allowed, since predictions are hopeful
+    innermost: int = 2  # the least degree that this leaves
+    aim: float = 0.25  # of the error that is allowed, since predictions are hopeful
     spare: float = 1e-3  # times that, where the work is free
     free_work: float = 6e3  # what a round costs in Python, however small
+    transient_effort: float = 3.0  # by which an unknown is dearer in time, with its many solves
     growth: tuple[float, ...] = (8, 4, 3)  # of the work in a round, as far as predictions hold
     most_raise: tuple[int, ...] = (8, 8, 3)  # degrees in one round
     most_drop: int = 3
@@ -102,6 +103,7 @@ class Settings:
         20.0,
         300.0,
     )  # between Krylov shifts, if factors are dear too
+    highest_shift: tuple[float, float] = (20.0, 9.0)  # times the shortest time: fine, and coarse
     dear_factor: float = 40.0  # flops a byte, above which a factorisation costs over eight solves
     deflation: float = 0.03  # of the accuracy, below which a Krylov vector adds nothing
     lag: float = 3.0  # the last change of a Krylov iteration, over the error that is left

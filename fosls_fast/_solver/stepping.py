@@ -21,7 +21,6 @@ from .._problems.geometry.records import Array
 from .._results.polynomials import Window
 from .._spaces.amplitudes import Amplitudes
 from .approximation import Approximation, variation
-from .assembly import mass_matrix
 from .factors import Factors, assemble, shifted
 from .form import Form
 from .limits import Diverged
@@ -180,7 +179,6 @@ class _Stepper:
 
     def __init__(self, form: Form, u: Array, t: float, accuracy: float) -> None:
         self.form, self.state = form, State.of(form, u, t)
-        self.mass = mass_matrix(form.basis, form.capacity)
         self.factors: Factors | None = None
         self._matrix: Matrix | None = None
         self.shift, self._cap = 0.0, max(form.cap, SETTINGS.cap_accuracy / accuracy)
@@ -211,7 +209,7 @@ class _Stepper:
             self._matrix = assemble(form, state.conduction, state.data.h, absorption)
         self.shift, self.factors = (
             shift,
-            shifted(form, self._matrix, shift * self.mass, SETTINGS.solves),
+            shifted(form, self._matrix, shift * form.mass_matrix, SETTINGS.solves),
         )
 
     def solve(

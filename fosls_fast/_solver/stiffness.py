@@ -209,7 +209,7 @@ def _measured_traces(
             far.mix(cell, (rows[rows >= split] - split).tolist(), weights[1]),
         ]
         energy = basis.pattern.block(energies, cell)[1:, 1:]  # the constant has no flux
-        upper = root(energy + 1e-16 * energy.trace() * np.eye(len(energy)))
+        upper = root(energy)
         z = dtrsm(1.0, upper, np.hstack(fluxes)[1:].T, side=1).T
         sizes, own = np.sqrt(np.einsum("nq,nq->q", z, z)), counts[rows]
         sizes[sizes == 0] = 1e-12 * sizes.mean()

@@ -71,6 +71,13 @@ class Basis:
         return surfaces.sides.repeat(surfaces.near.counts)
 
     @functools.cached_property
+    def wall_slopes(self) -> Array:
+        """∮ ∂φ/∂n [sides, N] over each side of the domain."""
+        along = np.ones((1, len(self.sides))) if self.isotropic else self.normals
+        chosen = self.sides == np.arange(len(self.quadrature.sides))[:, None, None]
+        return self.near.integrate(chosen * np.vstack([0 * along[:1], along]))
+
+    @functools.cached_property
     def pattern(self) -> Pattern:
         """Of the matrices of forms."""
         return Pattern(self.space.sizes, self.near.owners[: len(self.far.owners)], self.far.owners)
@@ -120,11 +127,18 @@ class Basis:
         loads = self._transform(self._r.swapaxes(1, 2), loads)[..., self._places_of(coarse)]
         return coarse._transform(coarse._t.swapaxes(1, 2), loads)
 
+    def visible(self, functions: Array) -> Array:
+        """Functions less what the QR left unnormalised, which has next to no size."""
+        return self._transform(np.eye(self._t.shape[1]) - self._lacking, functions)
+
     def deficits(self) -> Iterator[tuple[int, Array]]:
         """Each general cell, with what its Gram matrix lacks of I."""
-        lacking = RIDGE**2 * self._t[:, 1:].swapaxes(1, 2) @ self._t[:, 1:]
-        for cell, matrix in zip(self.general.tolist(), lacking, strict=True):
+        for cell, matrix in zip(self.general.tolist(), self._lacking, strict=True):
             yield cell, matrix[: self.space.sizes[cell], : self.space.sizes[cell]]
+
+    @functools.cached_property
+    def _lacking(self) -> Array:
+        return RIDGE**2 * self._t[:, 1:].swapaxes(1, 2) @ self._t[:, 1:]
 
     def _places_of(self, coarse: Basis) -> Indices:
         cell, place = ragged(coarse.space.sizes)

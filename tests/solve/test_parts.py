@@ -198,8 +198,8 @@ def test_the_estimate_blames_the_corner_that_spoils_the_rest():
 
 def refined(function, error):
     """A square of one cell of degree 6, refined for a function: its cuts, and its degrees."""
-    solver, space, *_ = forms(ff.Diffusion(SQUARE, 1, boundary=ff.Dirichlet(0)))
-    space = space.with_degrees(np.array([6]))
+    solver, space, *_ = forms(ff.Diffusion(SQUARE, 1, function, boundary=WALL))
+    space = solver.mesher.space(solver.mesher.base, np.array([6]))
     basis = solver.scheme.form(replace(solver.first_plan(0), space=space)).basis
     found = regularity(basis, basis.project(function(basis.inside.x)[None]))
     better = refine(solver.mesher, space, np.array([error]), found)
@@ -224,7 +224,9 @@ def test_refinement_spends_on_the_cells_that_err_and_saves_on_the_others():
     space, errors = space.with_degrees(np.full(count, 5)), np.full(count, 1e-9)
     errors[7], even = 50, np.full((count, 2), 0.5)
     found = Regularity(np.full(count, 0.2), 0.4 * even, even, 0 * even)
-    pieces, degrees = choose(space, errors, found, even < 0, np.ones(count), even > 0, True)
+    pieces, degrees = choose(
+        space, errors, found, even < 0, np.ones(count), even > 0, np.ones(count), 0
+    )
     assert (
         degrees[7] > 5 and (np.delete(degrees, 7) < 5).all() and np.delete(pieces, 7, 0).max() == 1
     )
