@@ -301,9 +301,8 @@ def _shells(d: int, p: int) -> tuple[Array, Array, int, Indices, Indices]:
     """
     powers, width = exponents(d, p), 2 if p > 3 else 1
     total, gap = powers.sum(1)[:, None], min(p - width, 2)
-    last, before = (
-        powers / total.clip(1) * (total > top - width) * (total <= top) for top in (p, p - gap)
-    )
+    parts = powers**4 / (powers**4).sum(1, keepdims=True).clip(1)  # x y⁴ asks for a cut in y
+    last, before = (parts * (total > top - width) * (total <= top) for top in (p, p - gap))
     place = {tuple(power): i for i, power in enumerate(powers.tolist())}
     lower = np.array(
         [np.flatnonzero(own) for own in ((total >= p - 2) & (total < p) & (powers > 0)).T]

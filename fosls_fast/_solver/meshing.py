@@ -80,12 +80,13 @@ class Mesher:
     def graded(self, tree: Tree, degrees: Indices, sizes: Array) -> tuple[Tree, Indices]:
         """A tree graded until the leaves at each site fit `sizes`, and its degrees by node.
 
-        The error of a layer falls with its size, so degrees fall towards the site as well.
+        The error of a layer falls with its size, so degrees fall towards a point as well. Along
+        an edge they are needed as before.
         """
         some, sides = np.isfinite(sizes), tree.hi - tree.lo
         lo, hi = self.corners.lo[some], self.corners.hi[some]
         new = tree.grade(lo, hi, sizes[some], SETTINGS.grading, self.layout.tol)
-        shrunk = np.sort(np.log((new.hi - new.lo) / new.inherit(sides)), 1)[:, 1]
+        shrunk = np.log((new.hi - new.lo) / new.inherit(sides)).max(1)
         layers = (shrunk / math.log(SETTINGS.grading) + 0.1).astype(np.intp)
         degrees = new.inherit(degrees)
         lowered = degrees - (SETTINGS.slope * layers).astype(np.intp)

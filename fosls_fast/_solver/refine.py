@@ -124,7 +124,7 @@ def choose(
     log = np.where(decay > SETTINGS.smooth, np.maximum(log, power), log)
     left = np.exp(2 * (log - (p - q).clip(0) * np.log(finer.clip(max=SETTINGS.dropped))))
     layered = (SETTINGS.grading ** (n - 1) * (p / q) ** 2) ** rate
-    layered = layered + (n > 1) * SETTINGS.ring ** (q - 1.0) * (p / 3) ** (2 * rate)
+    layered = layered + (n > 1) * SETTINGS.ring[d == 3] ** (q - 1.0) * (p / 3) ** (2 * rate)
     left = np.where(across[..., None, None], layered, left)
     if exposure is not None:
         left *= np.where(q < p, exposure[:, None, None, None], 1)

@@ -73,7 +73,7 @@ class Settings:
     decays: tuple[float, float] = (0.03, 0.8)  # the range in which a measured decay is believed
     unknown_decay: float = 0.3  # the least at degree 2, whose coefficients say little
     dropped: float = 0.3  # the most that is believed of the decay when a degree is to be dropped
-    ring: float = 0.06  # what a degree leaves of the squared error in the layers round a site
+    ring: tuple[float, float] = (0.06, 0.12)  # what a degree leaves in the layers: plane, space
     slope: float = 0.67  # degrees that a layer is worth, at an exponent of 2/3
     innermost: int = 2  # the least degree that this leaves
     aim: float = 0.25  # of the error that is allowed, since predictions are hopeful

@@ -193,7 +193,9 @@ class Tree:
     def grade(self, lo: Array, hi: Array, sizes: Array, ratio: float, tol: float) -> Tree:
         """Shrink leaves geometrically towards points or edges, until those at each fit its size.
 
-        Only long sides are cut, so that the last leaves are about as wide as they are long.
+        Only long sides are cut, so that the last leaves are about as wide as they are long. In the
+        plane both are cut at once, which keeps each leaf its own size from the point. In space
+        those further leaves cost more than they gain, so the longest goes first.
         """
         tree, flat = self.conform(lo, hi, tol), hi - lo <= tol
         leaf, site = tree.touching(lo, hi, tol)
@@ -204,6 +206,8 @@ class Tree:
             if not live.any():
                 return tree
             leaf, site, long = leaf[live], site[live], (sides > longest * ratio**0.5)[live]
+            if lo.shape[1] == 3:
+                long = np.arange(3) == sides[live].argmax(1)[:, None]
             leaves, group = np.unique(leaf, return_inverse=True)
             start, stop = tree.lo[leaves], tree.hi[leaves]
             upper, ends = lo[site] > (start + stop)[group] / 2, np.zeros((2, *start.shape), bool)
