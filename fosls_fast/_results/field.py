@@ -14,7 +14,7 @@ from torch import Tensor
 from .._problems.geometry import Facet, Layout
 
 # Points evaluated at once. That bounds the memory of a query, yet leaves each of a thousand
-# patches enough points to pay for a call.
+# cells enough points to pay for a call.
 BLOCK = 1 << 18
 
 

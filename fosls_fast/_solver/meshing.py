@@ -46,7 +46,7 @@ class Mesher:
         mesh = Mesh.of(self.layout, self.cut(self.base, boxes), self.watch)
         space = self._on(mesh, np.full(len(mesh), 2))
         degrees = np.arange(2, SETTINGS.most_degree[d - 1] + 1)
-        works = work(space, np.broadcast_to(degrees, (len(mesh), len(degrees)))).sum(0)
+        works = work(space.plain, degrees[None], d).sum(0)
         cheap = works <= SETTINGS.free_work / self.effort
         cheap &= degrees <= self.degree - math.log10(self.tol) * (
             2 if d == 1 else 1 / self.effort**0.5
@@ -309,13 +309,12 @@ class Mesher:
                 yield cell, points[k], np.array([g.real, g.imag]), np.array(_terms(chain))
 
 
-def work(space: Space, degrees: Indices) -> Array:
+def work(plain: Mask, degrees: Indices, d: int) -> Array:
     """What each cell would cost at each of its degrees [C, m], in units of about a microsecond.
 
     For n unknowns that is n^1.5 where the factorisation counts most, and n² in space, where the
-    matrix is iterated on. Cells that are no plain boxes also cost geometry and a QR.
+    matrix is iterated on. Cells that are no `plain` boxes also cost geometry and a QR.
     """
-    d, plain = space.dimension, space.mesh.whole & (space.corner_of < 0)
     n = np.array([math.comb(p + d, d) for p in range(degrees.max() + 1)])
     each = (n**2 / 6 if d == 3 else n**1.5)[degrees]
     return np.where(plain[:, None], each + 20, 4 * each + 1000)

@@ -1,36 +1,18 @@
-"""From errors by cell to a better space.
-
-Each cell has candidates: a number of pieces along each axis, and a degree. The decay of its
-coefficients predicts the error that each would leave. The cells then take those that minimise
-work + λ·error, with one λ for all, which is the least at which the errors add up to the aim.
-
-Coefficients decay by ρ from degree to degree if the nearest singularity lies on the Bernstein
-ellipse of that ratio. If it lies beyond an end, n pieces that grow geometrically from there all
-have the decay tanh(artanh(ρ)/n).
-"""
+"""From errors by cell to a better space, and to a coarser one where they allow it."""
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from .._problems.geometry.records import Array, Indices, Mask
 from .._spaces.space import SLOTS, Space
 from .._spaces.tree import Tree
-from .estimate import Regularity
-from .meshing import Mesher, work
+from .candidates import Cells, choose
+from .meshing import Mesher
+from .regularity import Regularity
 from .settings import SETTINGS
-
-
-class Choice(NamedTuple):
-    """For each cell."""
-
-    pieces: Indices  # [C, d]; across a singular site, one more than the new layers
-    degrees: Indices
 
 
 def refine(
@@ -56,17 +38,20 @@ def refine(
     active = (regularity.decay > SETTINGS.idle) | (space.degrees < 4)
     across = across[mesh.leaves] & active[:, None]
     regularity = _along_boxes(space, regularity)
-    divisible = (tree.hi - tree.lo)[mesh.leaves] > 1e4 * tol
-    pieces, degrees = choose(
-        space,
-        errors,
-        regularity,
-        across,
-        rates[mesh.leaves],
-        divisible,
-        exposure,
-        SETTINGS.free_work / mesher.effort,
+    decays, whole = _believed(space, regularity)
+    cells = Cells(
+        degrees=space.degrees,
+        errors=errors[:, None] * regularity.roughness,
+        decays=decays,
+        even=abs(regularity.lean) < SETTINGS.lopsided,
+        across=across,
+        rates=rates[mesh.leaves],
+        divisible=(tree.hi - tree.lo)[mesh.leaves] > 1e4 * tol,
+        plain=space.plain,
+        whole=whole,
+        exposure=np.full(len(mesh), np.inf) if exposure is None else exposure,
     )
+    pieces, degrees = choose(cells, SETTINGS.free_work / mesher.effort)
 
     new = _split(space, np.where(across, 1, pieces), errors, regularity)
     layers, wanted = np.zeros((2, len(tree.axes)), np.intp)
@@ -82,85 +67,17 @@ def refine(
     return mesher.space(new, wanted)
 
 
-def choose(
-    space: Space,
-    errors: Array,
-    regularity: Regularity,
-    across: Mask,
-    rates: Array,
-    divisible: Mask,
-    exposure: Array | None,
-    free: float,
-) -> Choice:
-    """The candidates that meet the aim for the least work.
-
-    `across` [C, d] marks the axes across a singular site, where the error goes as size^`rates`.
-    Work up to `free` is spent to spare a round.
-    """
-    d, p = space.dimension, space.degrees[:, None, None, None]
-    counts, steps = _candidates(d, exposure is not None)
-    # Axes below: cell, axis, pieces, degree.
-    n, q = (
-        np.arange(1.0, counts.max() + 1)[:, None],
-        (p + steps).clip(2, SETTINGS.most_degree[d - 1]),
-    )
-    decay = regularity.decays.clip(*SETTINGS.decays)
-    low = (space.degrees < 4)[:, None] & np.isfinite(regularity.decays)
-    decay[low] = decay[low].clip(max=SETTINGS.smooth)  # so few coefficients say little
-    decay[space.degrees < 3] = decay[space.degrees < 3].clip(SETTINGS.unknown_decay)
+def _believed(space: Space, regularity: Regularity) -> tuple[Array, Mask]:
+    """The decays to plan by, and the cells that are best left whole."""
+    decays, degrees = regularity.decays.clip(*SETTINGS.decays), space.degrees
+    few = (degrees < 4)[:, None] & np.isfinite(regularity.decays)  # coefficients, to say much
+    decays[few] = decays[few].clip(max=SETTINGS.smooth)
+    decays[degrees < 3] = decays[degrees < 3].clip(SETTINGS.unknown_decay)
     # What corner functions leave is small and shows no pattern, and a split would only spread it,
     # until the degree is high enough to show that something else is amiss.
-    enriched = (space.corner_of >= 0) & (
-        (regularity.decay < SETTINGS.stuck) | (space.degrees < SLOTS)
-    )
-    decay[enriched] = SETTINGS.idle
-    decay, rate = decay[..., None, None], rates[:, None, None, None]
-    finer = np.tanh(np.arctanh(decay) / n)
-    log = np.maximum(p, q) * np.log(finer) - p * np.log(decay)
-    # A slow decay may well be a power law, on which degrees and even pieces gain less.
-    even = abs(regularity.lean) < SETTINGS.lopsided
-    finest = np.where(decay > SETTINGS.stuck, 1.0, np.maximum(q / p, 1))
-    power = p * np.log(decay) * np.log(finest * np.where(even[..., None, None], n, n * n))
-    log = np.where(decay > SETTINGS.smooth, np.maximum(log, power), log)
-    left = np.exp(2 * (log - (p - q).clip(0) * np.log(finer.clip(max=SETTINGS.dropped))))
-    layered = (SETTINGS.grading ** (n - 1) * (p / q) ** 2) ** rate
-    layered = layered + (n > 1) * SETTINGS.ring[d == 3] ** (q - 1.0) * (p / 3) ** (2 * rate)
-    left = np.where(across[..., None, None], layered, left)
-    if exposure is not None:
-        left *= np.where(q < p, exposure[:, None, None, None], 1)
-    left *= (errors[:, None] * regularity.roughness)[..., None, None]
-    left = left[:, np.arange(d), counts - 1].sum(2)  # cell, counts, degree
-
-    layers = (counts * across[:, None]).max(2)
-    cells = np.where(across[:, None], 1, counts).prod(2) * (3 * layers - 2).clip(1) ** (
-        across.sum(1, keepdims=True) / 2
-    )
-    cells[enriched] **= 3
-    cost = cells[..., None] * work(space, q[:, 0, 0])[:, None]
-    cost[((counts > 1) & ~divisible[:, None]).any(2)] = np.inf
-    left, cost = left.reshape(len(errors), -1), cost.reshape(len(errors), -1)
-
-    rows, now = np.arange(len(errors)), work(space, space.degrees[:, None]).sum()
-    aim = SETTINGS.aim
-    low, high = np.log(now / errors.sum()) + np.array([-6.0, 30.0])
-    for _ in range(12):
-        best = (cost + math.exp(middle := (low + high) / 2) * left).argmin(1)
-        error, spent = left[rows, best].sum(), cost[rows, best].sum()
-        enough = error < aim and (spent > free or error < SETTINGS.spare * aim)
-        if enough or (spent > SETTINGS.growth[d - 1] * now + free and error < errors.sum() / 2):
-            high = middle
-        else:
-            low = middle
-    which, step = np.divmod((cost + math.exp(high) * left).argmin(1), len(steps))
-    return Choice(counts[which], q[rows, 0, 0, step])
-
-
-@functools.cache
-def _candidates(d: int, lower: bool) -> tuple[Indices, Indices]:
-    """The pieces [K, d], and the changes of degree."""
-    each = range(1, 1 + SETTINGS.most_pieces[d - 1])
-    steps = np.arange(-SETTINGS.most_drop * lower, 1 + SETTINGS.most_raise[d - 1])
-    return np.array(list(itertools.product(each, repeat=d))), steps
+    whole = (space.corner_of >= 0) & ((regularity.decay < SETTINGS.stuck) | (degrees < SLOTS))
+    decays[whole] = SETTINGS.idle
+    return decays, whole
 
 
 def _along_boxes(space: Space, regularity: Regularity) -> Regularity:
@@ -191,9 +108,8 @@ def _split(space: Space, pieces: Indices, errors: Array, regularity: Regularity)
     growth = step * np.minimum(np.round(growth / step), pieces)
     growth = 1e-12 - growth * np.sign(lean) * (abs(lean) > SETTINGS.lopsided)
     steps = np.arange(1, pieces.max(initial=1)) / pieces[..., None]
-    shares = np.expm1(growth[..., None] * np.where(steps < 1, steps, np.nan)) / np.expm1(
-        growth[..., None]
-    )
+    steps, growth = np.where(steps < 1, steps, np.nan), growth[..., None]
+    shares = np.expm1(growth * steps) / np.expm1(growth)
     return tree.divide(leaves, lo[..., None] + (hi - lo)[..., None] * shares)[0]
 
 

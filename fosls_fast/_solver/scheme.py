@@ -86,7 +86,7 @@ class Scheme:
             plan = replace(plan, cap=max(plan.cap, SETTINGS.cap_accuracy / plan.accuracy))
         direct = self.scales.anisotropy <= SETTINGS.straight_cap
         d, probe = self.problem.dimension, space
-        if work(space, space.degrees[:, None]).sum() < SETTINGS.first_work:
+        if work(space.plain, space.degrees[:, None], d).sum() < SETTINGS.first_work:
             probe = space.with_degrees(space.degrees.clip(SETTINGS.probe_degree[d - 1]))
         while plan.cap < self.scales.anisotropy and saturated(
             self.form(replace(plan, space=probe)), direct

@@ -21,9 +21,7 @@ class Settings:
     cap_growth: float = 100.0
     cap_accuracy: float = 2.0  # a transient is not iterated: its cap is this over its accuracy
     most_sweeps: int = 14  # of iterated penalty; slower convergence raises the cap instead
-    slope_rounding: float = (
-        3e-12  # the best relative error of a slope, which a driven flux inherits
-    )
+    slope_rounding: float = 3e-12  # a slope's best relative error, which a driven flux inherits
 
     # The first space.
     degrees_per_digit: float = 0.8  # smooth solutions gain a digit and a quarter a degree
@@ -82,7 +80,7 @@ class Settings:
     transient_effort: float = 3.0  # by which an unknown is dearer in time, with its many solves
     growth: tuple[float, ...] = (8, 4, 3)  # of the work in a round, as far as predictions hold
     most_raise: tuple[int, ...] = (8, 8, 3)  # degrees in one round
-    most_drop: int = 3
+    most_drop: int = 3  # likewise
     most_pieces: tuple[int, ...] = (5, 4, 3)  # along an axis in one round
     lopsided: float = 0.75  # the correlation of successive coefficients that marks a layer
     merging: float = 0.3  # of tol, that a cell may lose when a new window merges it with another
@@ -91,25 +89,22 @@ class Settings:
     few_unknowns: int = 3000  # that count as spent already, for the next limit
     flux_growth: int = 8  # in unknowns, that may be spent on the flux once u has converged
 
-    # Iterations, as shares of tol.
-    iteration: float = 0.02
+    # Iterations and time.
+    iteration: float = 0.02  # of tol, that any iteration may leave
     most_newton: int = 60
     least_newton: float = 0.1  # of a step; one that must be shorter points the wrong way
     picard: float = 0.3  # the damping at which Picard's method contracts for Λ up to u⁵
     retries: int = 2  # on finer meshes, before a nonlinear iteration is taken to diverge
     settling: float = 0.01  # of a window, after which its times must be right
     briefest: float = 1e-5  # of a window; the response to a shorter pulse is right only in the mean
-    shift_ratio: tuple[float, float] = (
-        20.0,
-        300.0,
-    )  # between Krylov shifts, if factors are dear too
+    shift_ratio: tuple[float, float] = (20.0, 300.0)  # between Krylov shifts: cheap, and dear
     highest_shift: tuple[float, float] = (20.0, 9.0)  # times the shortest time: fine, and coarse
     dear_factor: float = 40.0  # flops a byte, above which a factorisation costs over eight solves
     deflation: float = 0.03  # of the accuracy, below which a Krylov vector adds nothing
     lag: float = 3.0  # the last change of a Krylov iteration, over the error that is left
     matrix_rounding: float = 1e-15  # of a slow rate, over the fastest rate of a cell's mean
     most_krylov: int = 40  # blocks for each shift
-    step: float = 2.5  # times that, for the local error of a time step, which later ones damp
+    step: float = 2.5  # times `iteration`, for a time step's local error, which later ones damp
     coarse_steps: float = 4.0  # times that, on the coarse space: its error is about three times
     explained: float = 0.3  # of the gap; if the cells account for less, the steps are at fault
     order_limits: tuple[float, ...] = (1, 1, 1, 1e-2, 1e-5)  # the tol below which each order pays

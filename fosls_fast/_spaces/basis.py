@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,16 @@ from .table import BLOCK, Points, Table
 
 RIDGE = 1e-9  # a function that the earlier ones explain to this share is left unnormalised
 SLENDER = 2.5  # lower saves iterations, and makes the clusters larger
+
+
+class Faces(NamedTuple):
+    """The F faces between cells. Their sizes are those of the cells' boxes, and so only rough."""
+
+    cells: Indices  # [2, F], near and far
+    depths: Array  # [2, F]: of each cell, across the face
+    widths: Array
+    lengths: Array
+    areas: Array
 
 
 class Basis:
@@ -71,6 +82,18 @@ class Basis:
         return surfaces.sides.repeat(surfaces.near.counts)
 
     @functools.cached_property
+    def faces(self) -> Faces:
+        cells = np.stack([self.near.owners[: len(self.far.owners)], self.far.owners])
+        normals, sizes = (
+            abs(self.normals[:, self.far.firsts[:-1]].T),
+            2 * self.space.mesh.extents[cells],
+        )
+        shared, along = sizes.min(0), normals < 0.8
+        widths, lengths = shared.min(1, where=along, initial=np.inf), (shared * along).max(1)
+        areas = np.add.reduceat(self.far.w, self.far.firsts[:-1]) if len(self.far.w) else widths
+        return Faces(cells, (sizes * normals).sum(2), widths, lengths, areas)
+
+    @functools.cached_property
     def wall_slopes(self) -> Array:
         """∮ ∂φ/∂n [sides, N] over each side of the domain."""
         along = np.ones((1, len(self.sides))) if self.isotropic else self.normals
@@ -80,7 +103,7 @@ class Basis:
     @functools.cached_property
     def pattern(self) -> Pattern:
         """Of the matrices of forms."""
-        return Pattern(self.space.sizes, self.near.owners[: len(self.far.owners)], self.far.owners)
+        return Pattern(self.space.sizes, *self.faces.cells)
 
     @functools.cached_property
     def clusters(self) -> Pattern:
@@ -89,11 +112,8 @@ class Basis:
         Across those a function can vary quickly along the face at little cost in energy, so long
         as both cells agree. Relaxing one cell at a time would not find it.
         """
-        a, b = self.near.owners[: len(self.far.owners)], self.far.owners
-        normals, sizes = abs(self.normals[:, self.far.firsts[:-1]].T), self.space.mesh.extents
-        thickness = np.maximum((sizes[a] * normals).sum(1), (sizes[b] * normals).sum(1))
-        strong = (np.minimum(sizes[a], sizes[b]) * (1 - normals)).max(1) > SLENDER * thickness
-        return self.pattern.only(a[strong], b[strong])
+        faces = self.faces
+        return self.pattern.only(*faces.cells[:, faces.lengths > SLENDER * faces.depths.max(0)])
 
     def batches(self, functions: Array) -> list[Array]:
         """A few of them at a time, since each has several numbers at every point."""

@@ -53,7 +53,7 @@ class Quadrature:
     ) -> None:
         self.space, self.mesh, self.orders, self.watch = space, space.mesh, orders, watch
         self.layout, self.periodic = space.mesh.layout, periodic
-        self.plain = space.mesh.whole & (space.corner_of < 0)
+        self.plain = space.plain
         self.sides = {name: k for k, name in enumerate(self.layout.domain.sides)}
 
     @functools.cached_property

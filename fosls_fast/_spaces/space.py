@@ -71,6 +71,11 @@ class Space:
         return rows
 
     @cached_property
+    def plain(self) -> Mask:
+        """The cells that are whole boxes, with polynomials alone."""
+        return self.mesh.whole & (self.corner_of < 0)
+
+    @cached_property
     def sizes(self) -> Indices:
         d = self.dimension
         counts = np.array([math.comb(p + d, d) for p in range(self.degrees.max() + 1)])

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from .._problems.geometry.records import Array
 from .._solver.adapt import Solver
-from .._solver.estimate import regularity
 from .._solver.limits import Deadline, Exhausted
 from .._solver.refine import refine
+from .._solver.regularity import regularity
 from .._spaces.basis import Basis
 from .._spaces.quadrature import Quadrature
 from .._spaces.slabs import Slabs

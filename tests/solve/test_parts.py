@@ -17,17 +17,18 @@ from fosls_fast._physics.survey import breaks
 from fosls_fast._problems.geometry import Sector
 from fosls_fast._solver import factors
 from fosls_fast._solver.adapt import Solver
-from fosls_fast._solver.estimate import Regularity, estimate, regularity
+from fosls_fast._solver.candidates import Cells, choose
+from fosls_fast._solver.estimate import estimate
 from fosls_fast._solver.factors import Factors, assemble
 from fosls_fast._solver.limits import Deadline
-from fosls_fast._solver.refine import choose, refine
+from fosls_fast._solver.refine import refine
+from fosls_fast._solver.regularity import regularity
 from fosls_fast._solver.steady import State, steady
 from fosls_fast._spaces.amplitudes import Amplitudes, Modes
 from fosls_fast._spaces.tree import Tree
 
 SQUARE, WALL = ff.Box([0, 0], [1, 1]), ff.Dirichlet(0)
 ITERATED = replace(factors.SETTINGS, direct_flops=0, byte_flops=0, most_iterations=40)
-GRID, CHEQUERS = [np.linspace(0, 1, 17)] * 2, 1.0 + np.indices((16, 16)).sum(0) % 2
 
 
 @contextlib.contextmanager
@@ -218,18 +219,25 @@ def test_refinement_raises_a_smooth_cell_and_cuts_a_rough_one_across_its_trouble
     assert set(axes) == {0} and np.allclose(np.diff(np.r_[0, np.sort(cuts), 1]), cuts.min())
 
 
-def test_refinement_spends_on_the_cells_that_err_and_saves_on_the_others():
-    space = forms(ff.Diffusion(SQUARE, ff.Gridded(GRID, CHEQUERS, "cells"), boundary=WALL))[1]
-    count = len(space.mesh)
-    space, errors = space.with_degrees(np.full(count, 5)), np.full(count, 1e-9)
-    errors[7], even = 50, np.full((count, 2), 0.5)
-    found = Regularity(np.full(count, 0.2), 0.4 * even, even, 0 * even)
-    pieces, degrees = choose(
-        space, errors, found, even < 0, np.ones(count), even > 0, np.ones(count), 0
+@pytest.mark.parametrize("count", [200, 5000])
+def test_refinement_spends_on_the_cells_that_err_and_saves_on_the_others(count):
+    one, both = np.ones(count), np.ones((count, 2))
+    errors, exposure = 1e-12 * both, one.copy()
+    errors[7], exposure[9] = 25, 1e15
+    known = (
+        np.full(count, 5),
+        errors,
+        0.2 * both,
+        both > 0,
+        both < 0,
+        one,
+        both > 0,
+        one > 0,
+        one < 0,
     )
-    assert (
-        degrees[7] > 5 and (np.delete(degrees, 7) < 5).all() and np.delete(pieces, 7, 0).max() == 1
-    )
+    pieces, degrees = choose(Cells(*known, exposure), 0)
+    assert degrees[7] > 5 and degrees[9] == 5 and (np.delete(degrees, [7, 9]) < 5).all()
+    assert np.delete(pieces, 7, 0).max() == 1
 
 
 def wedges(angles, conductivities):

@@ -1,0 +1,108 @@
+"""Errors by cell: the energy of a gap, and what no gap shows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._problems.geometry.records import Array, Mask
+from .._spaces.basis import Basis
+from .approximation import Approximation
+from .settings import SETTINGS
+
+
+def energies(solution: Approximation, functions: Array, dropped: Mask) -> Array:
+    """Each cell's part of the functions' energy.
+
+    A jump is shared as the cells' `dropped` coefficients are, since it may be the fault of a thin
+    or well-conducting cell that has next to no energy of its own.
+    """
+    form, stiffness = solution.form, solution.conduction.capped
+    basis, faces = form.basis, len(form.basis.far.w)
+    density, jumps = np.zeros(len(basis.inside.w)), np.zeros(len(basis.near.w))
+    for some in basis.batches(functions):
+        inside, near = basis.inside.jets(some), basis.near.values(some)
+        density += np.einsum("kap,kap->p", inside[:, 1:], stiffness.tensors.times(inside[:, 1:]))
+        if solution.shift:
+            density += solution.shift * form.capacity * (inside[:, 0] ** 2).sum(0)
+        near[:, :faces] -= basis.far.values(some)
+        jumps += (near**2).sum(0)
+    jumps *= stiffness.penalty(0.0)
+    tails = np.bincount(basis.cell_of, (functions**2).sum(0) * dropped) + 1e-300
+    own, other = tails[basis.near.cells[:faces]], tails[basis.far.cells]
+    beyond = jumps[:faces] * other / (own + other)
+    jumps[:faces] -= beyond
+    return (basis.inside.sums(density) + basis.near.sums(jumps) + basis.far.sums(beyond)).clip(0)
+
+
+def quadrature_error(
+    fine: Approximation, coarse: Approximation, probes: Sequence[float | None]
+) -> tuple[float, Array]:
+    """The error in u from summing rough data, and each cell's share of that.
+
+    The two spaces' Gauss points find different heats in a cell. Those differences have random
+    signs, so their sum may be small by luck; their sizes are used instead.
+    """
+    form, worst = fine.form, (0.0, np.zeros(len(fine.form.basis.volumes)))
+    constants = form.basis.space.starts
+    for t in probes:
+        u = fine.at(None if t is None else np.array([t])) @ fine.functions
+        loads, heat = np.zeros((2, u.shape[1])), form.heat(t, u[0, constants])
+        loads[0, constants] = missed = abs(heat - coarse.form.heat(t, u[0, constants]))
+        if missed.sum() > 1e-13 * abs(heat).sum():
+            loads[1, constants] = heat
+            spoilt, whole = fine.factors.solve(loads, 0.3)
+            parts = (
+                missed / missed.max() * (abs(spoilt[constants]) / (abs(spoilt).max() or 1.0) + 1e-9)
+            ) ** 2
+            scatter = min(SETTINGS.luck * math.sqrt(parts.sum()) / np.sqrt(parts).sum(), 1.0)
+            # A pulse does not last until its whole response is felt.
+            brief = (
+                1.0
+                if t is None
+                else min(
+                    form.norm(fine.at(np.array([t, fine.end])) @ fine.functions)
+                    / (form.norm(whole) or 1.0),
+                    1.0,
+                )
+            )
+            worst = max(
+                worst,
+                (SETTINGS.missed_heat * form.norm(spoilt) * scatter * brief, parts / parts.sum()),
+                key=lambda pair: pair[0],
+            )
+    return worst
+
+
+def jump_errors(solution: Approximation, z: Array) -> Array:
+    """What the jumps of u cost each cell in the functional whose dual solution is z.
+
+    A cell that is far longer than its neighbour has the same jump there at any degree, so no gap
+    shows it. Closing a jump takes an energy of about λ ∮ [u]² over the size of the smaller cell.
+    """
+    basis, tensors = solution.form.basis, solution.conduction.capped.tensors
+    near, far, count = basis.near, basis.far, len(basis.volumes)
+    if basis.space.dimension == 1 or not len(far.w):
+        return np.zeros(count)
+    both, least, faces = np.vstack([solution.functions, z]), np.empty(count), basis.faces
+    least[basis.inside.owners] = tensors.values[:, basis.inside.firsts[:-1]].min(0)
+    jumps = near.values(both)[:, : len(far.w)] - far.values(both)
+    scales = abs(jumps).max(1, keepdims=True).clip(1e-300)
+    norms = scales * np.sqrt(np.add.reduceat((jumps / scales) ** 2 * far.w, far.firsts[:-1], 1))
+    sizes = np.maximum(faces.widths, faces.depths.min(0))
+    errors = SETTINGS.unseen * least[faces.cells].min(0) * norms.prod(0) / sizes
+    larger = basis.space.mesh.extents.max(1)[faces.cells].argmax(0)
+    return np.bincount(np.choose(larger, faces.cells), errors, count).astype(float)
+
+
+def exposure(basis: Basis, shares: Array) -> Array:
+    """The shares that would suffer if a cell lost degrees, over its own.
+
+    A thin cell has next to no error of its own, but holds its neighbours to its degree.
+    """
+    faces, worst = basis.faces, shares.clip(1e-300)
+    covered = (faces.areas * faces.depths / basis.volumes[faces.cells]).clip(max=1)
+    np.maximum.at(worst, faces.cells[::-1].ravel(), (shares[faces.cells] * covered**3 / 2).ravel())
+    return worst / shares.clip(1e-300)
