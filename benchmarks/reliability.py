@@ -44,6 +44,8 @@ def outcome(seed, max_seconds):
         solution, returned = ff.solve(case.problem, case.tol, max_seconds=max_seconds), True
     except ff.NotConverged as refusal:
         solution, returned = refusal.solution, False
+    except Exception as fault:  # one crash must not hide the rest
+        solution, returned, kind = None, False, f"{kind}, raised {fault!r}"
     found = Outcome(seed, kind, case.tol, time.process_time() - start, returned)
     if solution is None:
         return found

@@ -75,7 +75,9 @@ def contours(psi):
 def earliest(problem):
     """The first time at which `tol` holds. Media that are not plain numbers do not bring it on."""
     lo, hi = problem.domain.bounds
-    pairs = [(medium.capacity, medium.conductivity) for medium in problem.media]
+    pairs = [
+        (problem.media[i].capacity, problem.media[i].conductivity) for i in problem.layout.present
+    ]
     slowness = [c / k for c, k in pairs if isinstance(c, float) and isinstance(k, float)]
     return 1e-3 * min([problem.duration, *(s * (min(hi - lo) / np.pi) ** 2 for s in slowness)])
 
