@@ -62,21 +62,22 @@ def ours(problem, truth, tol, patience):
     try:
         return timed(lambda fresh: ff.solve(fresh, tol, max_seconds=patience), problem, truth)
     except ff.NotConverged:
-        return {"seconds": patience, "error": None}
+        return {"seconds": patience, "error": None}  # a refusal counts as all the time allowed
 
 
 def peer_solver(peer, name):
     if peer == "scikit-fem":
         return lambda problem, setting: fem.solve(problem, plan_of(name), setting)
-    import time_to_error_ngsolve
+    from time_to_error_ngsolve import solve
 
-    return lambda problem, s: time_to_error_ngsolve.solve(name, problem, plan_of(name), s)
+    return lambda problem, setting: solve(name, problem, plan_of(name), setting)
 
 
 def run(solver, name, problem, truth, arguments):
     """The result of one solver on one case, or None if that is not one of its cases."""
     if solver == "fosls_fast":
         goals = {goal for key, (goal, _) in load(SETTINGS).items() if key.split()[1] == name}
+        goals = sorted(goals | {truth.case.tol})
         return {f"{goal:.0e}": ours(problem, truth, goal, arguments.max_seconds) for goal in goals}
     if solver == "DeepXDE" and name in TRAINED:
         from time_to_error_pinn import train
@@ -88,7 +89,7 @@ def run(solver, name, problem, truth, arguments):
         solve, key = peer_solver(solver, name), f"{solver} {name}"
         if arguments.search:
             each = functools.partial(solve, truth.case.problem)
-            record(SETTINGS, key, soonest(solver, each, truth, plan_of(name)))
+            record(SETTINGS, key, soonest(solver, each, truth, plan_of(name), truth.case.tol, {}))
         setting = Setting(*load(SETTINGS)[key][1])
         return timed(functools.partial(solve, setting=setting), problem, truth)
     return None
@@ -131,6 +132,14 @@ def table(peer, names):
         )
 
 
+def misses(names):
+    """The goals and targets that `solve` did not meet."""
+    for name in names:
+        for goal, result in load(RESULTS).get(f"fosls_fast {name}", {}).items():
+            if result["error"] is None or result["error"] > float(goal):
+                yield f"{name} at {goal} ({cells(result)[1]})"
+
+
 def main():
     solvers = ["fosls_fast", *PEERS, "DeepXDE"]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -155,6 +164,7 @@ def main():
     for peer in solvers[1:]:
         for line in table(peer, names):
             print(line)
+    print("Missed by `solve`:", ", ".join(misses(names)) or "nothing")
 
 
 if __name__ == "__main__":

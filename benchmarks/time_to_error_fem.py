@@ -88,7 +88,7 @@ def at(datum, x, *t):
         return np.multiply.outer(np.asarray(datum, float), np.ones(x.shape[1:]))
     arguments = x.reshape(len(x), -1).T, *(s.ravel() for s in t)
     values = np.asarray(datum(*map(torch.tensor, arguments)))
-    return values.T.reshape(*values.shape[1:], *x.shape[1:])
+    return values.T.reshape(*(n for n in values.shape[1:] if n > 1), *x.shape[1:])
 
 
 def conductivity(given, x):

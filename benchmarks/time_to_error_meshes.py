@@ -189,7 +189,6 @@ class Plan:
     divided: bool = True  # whether `cells` also bounds the size of every cell
     elements: str = ""  # those worth trying, if not the usual ones
     solvers: str = "lu"  # the search for a mesh uses the first
-    bisected: bool = False  # Netgen's hp-refinement otherwise leaves cells of no volume
     reference: Setting | None = None  # of the solution that counts as exact, if none is known
     start: tuple = (3, 1, 1, 1)  # the depth, grading, cells and steps from which to search
 
@@ -230,13 +229,11 @@ PLANS = {
     "P2": Plan(
         foci=([0.05, 0.2], [-0.1, 0, 0.05, 0.2], [1, 1.15, 1.2]),
         solvers="amg lu",
-        bisected=True,
-        reference=Setting("Q5", 8, 3, 3),
+        reference=Setting("Q5", 7, 2, 3),
     ),
     "P3": Plan(
         foci=([0.45, 0.55], [0, 0.2], [0.475, 0.525]),
         solvers="amg lu",
-        bisected=True,
         reference=Setting("Q5", 8, 3, 3),
     ),
     "P4": Plan(foci="planes", reference=Setting("Q5", 13, 2, 10)),

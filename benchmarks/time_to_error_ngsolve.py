@@ -85,7 +85,7 @@ def _tetrahedra(problem, plan, setting):
     extent, layers = max(hi - lo), max(setting.depth - 3, 0)
 
     def solid(tree, k=0):
-        shape = occ.Box(tuple(tree[k].shape.lo), tuple(tree[k].shape.hi))
+        shape = occ.Box(tuple(tree[k].shape.lo / extent), tuple(tree[k].shape.hi / extent))
         for j, node in enumerate(tree):
             shape = shape - solid(tree, j) if node.parent == k else shape
         return shape
@@ -96,12 +96,12 @@ def _tetrahedra(problem, plan, setting):
         solids.append((rest * region).mat(str(k)))
         rest -= region
     solids.append(rest.mat("0"))
-    if len(patch := plan.planes(1)[0]):
+    if len(patch := np.divide(plan.planes(1)[0], extent)):
         solids.append(occ.WorkPlane().Rectangle(patch[0], patch[0]).Face())
     shape = occ.Glue(solids)
     foci = [layout.planes(a)[1:-1] for a in range(3)] if plan.foci == "planes" else plan.foci
     for edge in shape.edges if layers else ():
-        ends = np.array([tuple(edge.start), tuple(edge.end)]).T
+        ends = extent * np.array([tuple(edge.start), tuple(edge.end)]).T
         within = [
             (abs(e[:, None] - f) < 1e-9 * extent).all(0).any()
             for e, f in zip(ends, foci, strict=True)
@@ -110,16 +110,17 @@ def _tetrahedra(problem, plan, setting):
             edge.hpref = 1
             edge.vertices.hpref = 1
     mesh = occ.OCCGeometry(shape).GenerateMesh(
-        maxh=extent / setting.cells, grading=min(setting.growth / 2, 1)
+        maxh=1 / setting.cells, grading=min(setting.growth / 2, 1)
     )
+    mesh.Scale(extent)  # Netgen needs sizes near 1
+    mesh.SetGeometry(None)
     faces = mesh.Elements2D().NumPy()
     indices, first = np.unique(faces["index"], return_index=True)
     centres = mesh.Coordinates()[faces["nodes"][first, :3] - 1].mean(1)
     for index, side in zip(indices, layout.locate_boundary(centres)[0], strict=True):
         mesh.SetBCName(int(index) - 1, (*problem.domain.sides, "interface")[side])
     mesh = ngs.Mesh(mesh)
-    if layers and plan.bisected:
-        mesh.Refine()
     if layers:
+        mesh.Refine()  # else hp-refinement meets cells that it cannot split
         mesh.RefineHP(layers, 0.25)
     return mesh

@@ -7,15 +7,16 @@ import time
 from time_to_error_meshes import Setting, triangles
 
 SECONDS = 8.0  # a family of settings is given up once a call takes this long
-BUDGET = 90.0  # and no other family is begun once all calls have taken this long
+BUDGET = 30.0  # and no other family is begun once the search has taken this long
 FLOOR = 0.025  # a peer's time counts as at least this, so nothing sooner is sought
 KNOBS = "depth", "grading", "cells", "steps"
 
 
-def elements(peer, problem, plan):
+def elements(peer, problem, plan, goal):
     if peer != "scikit-fem":
         return [{"NGSolve": "P", "NGSolve-hex": "Q"}[peer] + str(order) for order in (4, 5, 3)]
-    usual = {1: "Q6 Q4 Q12", 2: "Q4 Q3 Q6 Q2 Q5 Q8 Q10", 3: "S2 Q2"}[problem.dimension]
+    plane = "Q4 Q3 Q6 Q2 Q5" if goal > 1e-6 else "Q8 Q6 Q10 Q5 Q12"
+    usual = {1: "Q6 Q4 Q12", 2: plane, 3: "S2 Q2"}[problem.dimension]
     return (plan.elements or ("P3 P4 P2" if plan.mesher is triangles else usual)).split()
 
 
@@ -26,9 +27,9 @@ def turned(setting, knob, way):
     return setting._replace(**{knob: max(value + way * notch, int(knob in KNOBS[2:]))})
 
 
-def search(solve, error, families, knobs, solvers, goal):
-    """Seconds, error and setting of every run. `families` are the settings to start from."""
-    runs = {}
+def search(solve, error, families, knobs, solvers, goal, runs):
+    """Adds the seconds, error and setting of each run to `runs`, starting from `families`."""
+    budget = time.process_time() + BUDGET
 
     def run(setting):
         if setting not in runs:
@@ -68,7 +69,7 @@ def search(solve, error, families, knobs, solvers, goal):
                 setting = less
 
     for setting in families:
-        if best()[0] <= FLOOR or sum(seconds for seconds, _, _ in runs.values()) > BUDGET:
+        if best()[0] <= FLOOR or time.process_time() > budget:
             break
         if run(setting := climb(setting))[1] <= goal:
             trim(setting)
@@ -78,17 +79,20 @@ def search(solve, error, families, knobs, solvers, goal):
                 seconds, reached, _ = run(setting._replace(solver=f"{solver}{digits}"))
                 if reached <= goal or seconds > best()[0]:
                     break
-    return list(runs.values())
 
 
-def soonest(peer, solve, truth, plan):
+def soonest(peer, solve, truth, plan, goal, runs):
     """The goal and the setting. If the target is out of reach, the goal is loosened by tens."""
-    problem, goal = truth.case.problem, truth.case.tol
+    problem = truth.case.problem
     solvers = plan.solvers.split() if peer == "scikit-fem" else ["lu"]
     first = solvers[0] if solvers[0] == "lu" else f"{solvers[0]}{2 - round(math.log10(goal))}"
-    families = [Setting(element, *plan.start, first) for element in elements(peer, problem, plan)]
+    families = [
+        Setting(element, *plan.start, first) for element in elements(peer, problem, plan, goal)
+    ]
     graded = plan.foci or plan.mesher is triangles
     knobs = list(itertools.compress(KNOBS, [plan.foci, graded, True, problem.duration]))
-    runs = search(solve, truth.error, families, knobs, solvers, goal)
-    goal = max(goal, 10.0 ** math.ceil(math.log10(min(run[1] for run in runs))))
-    return goal, min(run for run in runs if run[1] <= goal)[2]
+    search(solve, truth.error, families, knobs, solvers, goal, runs)
+    if met := [run for run in runs.values() if run[1] <= goal]:
+        return goal, min(met)[2]
+    reached = math.ceil(math.log10(min(run[1] for run in runs.values())))
+    return soonest(peer, solve, truth, plan, 10.0**reached, runs)

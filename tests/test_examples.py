@@ -30,6 +30,7 @@ EXAMPLES = {
     },
     "fit_quench": {r"k = (\S+)": (28, 0.5), r"h = (\S+)": (1500, 30)},
     "heat_sink": {r"reaches (\S+)": (75.932, 0.01), r"takes (\S+)": (600, 0.5)},
+    "iso_10211": {r"Case 1.* by (\S+),": (0, 0.1), r"Case 4, highest.* by (\S+),": (0, 0.005)},
     "magnetic_island": {r"e\+02.* by (\S+)": (0.14371, 2e-4), r"e\+04.* by (\S+)": (5e-4, 2e-4)},
     "own_physics": {r"grid: (\S+)": (0, 2e-2)},
     "surrogate_inclusion": {r"gives (\S+)": (370, 0.02)},
