@@ -174,14 +174,14 @@ class Solver:
         self.plans[i], self.reports[i] = kept
 
     def _improve(self, plan: Plan, report: Report, found: Estimate, excess: float) -> Plan:
-        """The next plan: with a higher cap, shorter steps or a better space, as the cause is."""
+        """The next plan: a higher cap, more care in time or a better space, as the cause is."""
         reduction, flux = 1 / max(excess, 1e-9), excess <= 1
         if report.drift > min(reduction, 1) * report.errors.max() / 2:
             plan = replace(plan, cap=plan.cap * SETTINGS.cap_growth)
             if report.drift > report.errors.max() / 2:
                 return plan
         by_gap = found.noise < found.gaps.max() / 2 and not flux
-        if report.stepped and found.explained < SETTINGS.explained and by_gap:
+        if self.problem.duration is not None and found.explained < SETTINGS.explained and by_gap:
             plan = replace(plan, accuracy=plan.accuracy * float(np.clip(reduction / 2, 0.03, 0.3)))
             if found.explained < (reduction / 2) ** 2:
                 return plan

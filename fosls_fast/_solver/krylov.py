@@ -22,12 +22,20 @@ Solve = Callable[[Array, float], Array]  # (A + sM)⁻¹ of loads, with this red
 
 
 class Krylov:
-    """A `basis` [m, N], its `images` under A + sM, and its `masses` [m, m]. A is `apply`."""
+    """A `basis` [m, N], its `images` under A + sM, and its `masses` [m, m].
+
+    A is `apply`, and `factor` gives the solve for a shift: one of `shifts`, or a higher one.
+    """
 
     def __init__(
-        self, form: Form, apply: Callable[[Array], Array], shifts: Sequence[tuple[float, Solve]]
+        self,
+        form: Form,
+        apply: Callable[[Array], Array],
+        factor: Callable[[float], Solve],
+        shifts: Sequence[float],
     ) -> None:
-        self.form, self.apply, self.shifts, self.shift = form, apply, shifts, shifts[0][0]
+        self.form, self.apply, self.factor, self.shift = form, apply, factor, shifts[0]
+        self.shifts = [(shift, factor(shift)) for shift in shifts]
         self.basis, self.images = np.empty((2, 0, form.basis.space.size))
         self.masses = np.empty((0, 0))
 
@@ -44,31 +52,37 @@ class Krylov:
         # The space is that of the change from u. With u itself in it, it would be no Krylov space.
         ends = np.vstack([loads[:1] - self.apply(u), loads[1:], form.mass(u), form.mass(one)])
         heavy = math.sqrt(ends[-1] @ one[0])  # the norm in M of a function of RMS 1
-        fronts, noise = [], 1e-13 * form.norm(u)
-        for _, solve in self.shifts:
+
+        def start(solve: Solve) -> Array:
+            """The first vectors, in units of what is negligible."""
             first = solve(ends[:-2], accuracy)
             sizes = [max(variation(form, u + first[0]), form.norm(first[0]))]
             sizes += [form.norm(first[1:])] if len(first) > 1 else []
             least = SETTINGS.deflation * accuracy * min(filter(None, sizes), default=1.0)
-            fronts.append(first / max(least, noise, 1e-13 * form.norm(first)))
-        times = np.geomspace(shortest / 50, span, 24)[:, None]
-        needed = (times[:, 0] / shortest).clip(max=1) ** 1.25
+            return first / max(least, 1e-13 * max(form.norm(u), form.norm(first)))
+
+        fronts = [start(solve) for _, solve in self.shifts]
+        # Before `shortest` an error counts in the mean over time, and less and less on its own.
+        times = np.geomspace(SETTINGS.first_instants * shortest, span, 32)[:, None]
+        early = (times[:, 0] / shortest).clip(max=1)
+        needed = np.maximum(early**1.25, 0.2 * np.sqrt(early * min(shortest / span, 1)))
         before, squares = np.empty((len(loads), len(times), 0)), np.empty((0, 0))
-        for _ in range(SETTINGS.most_krylov):
+        for count in range(SETTINGS.most_krylov):
             counts = np.cumsum([len(front) for front in fronts])[:-1]
             fronts = np.split(self._extend(np.vstack(fronts)), counts)
             rates, modes = self._eigenpairs()
             parts, z = ends @ self.basis.T @ modes, (times * rates).clip(1e-300)
             now = parts[:-2, None] * (-np.expm1(-z) / z * times)  # [loads, times, m]
-            square = ends[-2] @ u[0] + ((now[0] + 2 * parts[-2]) * now[0]).sum(1).mean()
-            level = (ends[-1] @ u[0] + (now[0] @ parts[-1]).mean()) / heavy
+            late = now[0, times[:, 0] >= min(shortest, span / 2)]
+            square = ends[-2] @ u[0] + ((late + 2 * parts[-2]) * late).sum(1).mean()
+            level = (ends[-1] @ u[0] + (late @ parts[-1]).mean()) / heavy
             spread = max(square - level**2, 1e-14 * square, 1e-300) / heavy**2
             now, squares = now @ modes.T, _bordered(squares, self.basis, form.basis.shares)
             change = now.copy()
             change[..., : before.shape[2]] -= before
             changes, sizes = ((part @ squares * part).sum((0, 2)) for part in (change, now[1:]))
-            error = math.sqrt(abs(changes * needed**2 / sizes.clip(spread)).max()) / SETTINGS.lag
-            if error <= accuracy:
+            errors = np.sqrt(abs(changes) / sizes.clip(spread)) * needed / SETTINGS.lag
+            if (error := errors.max()) <= accuracy:
                 break
             before = now
             for i, (shift, solve) in enumerate(self.shifts):
@@ -78,6 +92,15 @@ class Krylov:
                 if len(front := self._principal(fronts[i])):
                     front = solve(4 * shift * form.mass(front), min(accuracy / error, 0.03))
                 fronts[i] = front
+            # Errors at times beyond the reach of the shifts fall slowly.
+            if (
+                count % 3 == 2
+                and count > 3
+                and times[errors.argmax(), 0] * self.shifts[-1][0] < 0.3
+            ):
+                shift = SETTINGS.shift_ratio[0] * self.shifts[-1][0]
+                self.shifts.append((shift, self.factor(shift)))
+                fronts.append(start(self.shifts[-1][1]))
         if error > accuracy / SETTINGS.iteration / 2:  # short of that, the gap will show it
             raise Exhausted("the transient has too many modes")
         # With the constant among the test functions, the heat balances.

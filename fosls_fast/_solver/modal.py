@@ -19,9 +19,9 @@ from .._problems.geometry.rules import gauss
 from .._results.polynomials import Window
 from .._spaces.amplitudes import Amplitudes, Modes
 from .approximation import Approximation
-from .factors import assemble, shifted
+from .factors import Factors, assemble, shifted
 from .form import Data, Form
-from .krylov import Krylov
+from .krylov import Krylov, Solve
 from .limits import require_room
 from .settings import SETTINGS
 
@@ -64,10 +64,7 @@ class Modal:
         )
         free = Data(0 * data[0].f, 0 * h, 0 * h, h)
         matrix, mass = assemble(form, conduction, h, None), form.mass_matrix
-        shifts = self._shifts(form)
-        factors = [shifted(form, matrix, shifts[0] * mass, solves := SETTINGS.solves * len(loads))]
-        require_room(factors[0].bytes * len(shifts), SETTINGS.factor_bytes, "the factors")
-        factors += [shifted(form, matrix, shift * mass, solves) for shift in shifts[1:]]
+        shifts, factors = self._shifts(form), list[Factors]()
         # The matrix is quicker to apply than the form, but its rounding may swamp the slow rates.
         constants = form.basis.pattern.offsets[: len(form.basis.volumes)]
         fastest = (matrix.diagonal[constants] / mass[constants]).max()
@@ -79,18 +76,24 @@ class Modal:
             parts = map(form.jets, form.basis.batches(functions))
             return -np.vstack([form.residual(j, conduction.capped.stress(j), free) for j in parts])
 
-        def solve(k: int, loads: Array, reduction: float) -> Array:
-            found = change = factors[k].solve(loads, reduction)
+        def solve(shift: float, own: Factors, loads: Array, reduction: float) -> Array:
+            found = change = own.solve(loads, reduction)
             size = math.inf
             while rounded and size / 2 > (size := form.norm(change)) > reduction * form.norm(found):
-                change = factors[k].solve(loads - apply(found) - shifts[k] * form.mass(found), 0.03)
+                change = own.solve(loads - apply(found) - shift * form.mass(found), 0.03)
                 found = found + change
             return found
+
+        def factor(shift: float) -> Solve:
+            size = sum(own.bytes for own in [*factors, *factors[:1]])
+            require_room(size, SETTINGS.factor_bytes, "the factors")
+            factors.append(shifted(form, matrix, shift * mass, SETTINGS.solves * len(loads)))
+            return partial(solve, shift, factors[-1])
 
         u, widths = initial_state(form, self.start), np.diff(self.survey.times)
         strengths = np.sqrt(widths @ (powers.sum(1) ** 2 + powers[:, 0] ** 2) / 2 / widths.sum())
         strengths = np.maximum(strengths, 1e-3 * abs(powers).sum(1).max(0))
-        space = Krylov(form, apply, [(s, partial(solve, k)) for k, s in enumerate(shifts)])
+        space = Krylov(form, apply, factor, shifts.tolist())
         rates, shapes = space.modes(
             u, loads * strengths[:, None], self.shortest, self._span, accuracy
         )

@@ -217,7 +217,13 @@ def _first_instants(
     gaps = grown / sizes.least - tol**2 - 10 * sizes.rounding
     # Polynomials ring in a layer that is too thin for them. A line strays from one that grows as
     # √t by a fifth of its change, and stands in for as long as that costs a third of tol.
-    cost = 0.2 * changes * np.sqrt(np.cumsum(sizes.attention(moments.sample)[: len(early)]))
+    cost = (
+        0.2
+        * changes
+        * np.sqrt(early / (form.problem.duration or 1.0))
+        * sizes.least
+        / sizes.variations[0]
+    )
     bridge = after((gaps > SETTINGS.ringing * changes) & np.append(cost[1:] < tol / 3, False))
 
     area = form.basis.near.w[form.basis.sides >= 0].sum()

@@ -114,6 +114,7 @@ class Settings:
     most_chord: int = 6  # iterations of a step before it is tried with new factors, or shorter
     windows: tuple[int, int] = (4, 16)  # even spans of a nonlinear transient, and of moving data
     window_ratio: float = 10.0  # of the times that end a nonlinear transient's early windows
+    first_weight: float = 0.1  # of times below a tenth of the earliest, which tol does not cover
     first_instants: float = 1e-4  # of the earliest counted time, down to which errors are sampled
 
     # Limits.

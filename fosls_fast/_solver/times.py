@@ -48,9 +48,10 @@ class Sample(NamedTuple):
         t = (edges[:-1, None] + np.outer(np.diff(edges), gauss(2)[0])).ravel()
         w = np.outer(np.diff(edges), gauss(2)[1]).ravel()
         log = w / t * (t > earliest) / math.log(duration / earliest)
+        even = w / duration * np.where(t < 0.1 * earliest, SETTINGS.first_weight, 1.0)
         flash = earliest_time(duration, scales, slower=scales.anisotropy)
         probes = _thinned(survey.snapshots, MOST_PROBES).tolist()
-        return cls(t, np.stack([w / duration, log]), log * (t >= flash), probes)
+        return cls(t, np.stack([even, log]), log * (t >= flash), probes)
 
 
 def _thinned(times: Array, most: int) -> Array:
