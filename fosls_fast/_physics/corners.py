@@ -80,22 +80,22 @@ class Corners:
             self.least[i] = min(lowest, default=1.0)
         self._find_jumps(ends)
 
-    def _on_walls(self, points: Array) -> Iterator[Site]:
-        layout = self.problem.layout
+    def _on_walls(self, breaks: Array) -> Iterator[Site]:
+        """Sites for boxes [K, 2, d] that are points or, in space, edges."""
+        layout, d = self.problem.layout, self.problem.dimension
+        points, halves = breaks.mean(1), (breaks[:, 1] - breaks[:, 0]) / 2
         known = [vertex.point for vertex in layout.vertices] if len(points) else []
-        for point, side, normal in zip(points, *layout.locate_boundary(points), strict=True):
-            if side >= 0 and not any(
-                abs(point - other).max() < 1e-9 * self._size for other in known
-            ):
-                angle, name = (
-                    math.atan2(normal[1], normal[0]) + np.pi / 2,
-                    layout.domain.sides[side],
-                )
-                sector = Sector(
-                    angle, angle + np.pi, int(layout.region(point[None])[0]), name, name
-                )
-                known.append(point)
-                yield Site(point, [sector], np.eye(2), None, 0.0)
+        for point, half, side, normal in zip(
+            points, halves, *layout.locate_boundary(points), strict=True
+        ):
+            if side < 0 or any(abs(point - other).max() < 1e-9 * self._size for other in known):
+                continue
+            axis, name = int(half.argmax()) if d == 3 else None, layout.domain.sides[side]
+            plane = np.eye(2) if axis is None else np.eye(3)[[(axis + 1) % 3, (axis + 2) % 3]]
+            angle = math.atan2(*(plane @ normal)[::-1]) + np.pi / 2
+            sector = Sector(angle, angle + np.pi, int(layout.region(point[None])[0]), name, name)
+            known.append(point)
+            yield Site(point, [sector], plane, axis, half.max())
 
     def _tensors(self, u: float) -> Array:
         """Λ [S, d, d] in each sector of each site; NaN in a cusp."""

@@ -101,7 +101,7 @@ class Solver:
 
     @cached_property
     def mesher(self) -> Mesher:
-        corners = Corners(self.problem, self.scales.offset, self.survey.corners, self.deadline)
+        corners = Corners(self.problem, self.scales.offset, self.survey.breaks, self.deadline)
         layout, isotropic = self.problem.layout, self.scheme.isotropic
         plain = self.problem.duration is None or self.problem.dimension == 1
         effort = 1.0 if plain else SETTINGS.transient_effort
@@ -122,10 +122,7 @@ class Solver:
 
     def first_plan(self, i: int) -> Plan:
         """From what is known beforehand or, for a later window, from the one before."""
-        survey, mesher = self.survey, self.mesher
-        if self._count > 1:
-            span = self.edges[i], self.edges[i + 1]
-            survey = Survey.of(self.problem, self.tol, self.scales, span, self.deadline)
+        survey, mesher = self._surveys[i], self.mesher
         if i == 0:
             plain = self.problem.duration is None and not any(data_of(self.problem))
             return self.scheme.plan(survey, mesher.first(survey.boxes, cornered=plain))
@@ -243,7 +240,33 @@ class Solver:
         return len(self.edges) - 1
 
     def _sizes(self, moments: list[Moments]) -> Sizes:
-        return Sizes.of(moments, self.scales, complete=len(moments) == self._count)
+        return Sizes.of(
+            moments, self.scales, 0.0 if len(moments) == self._count else self._expected
+        )
+
+    @cached_property
+    def _surveys(self) -> list[Survey]:
+        if self._count == 1:
+            return [self.survey]
+        spans = zip(self.edges, self.edges[1:], strict=False)
+        return [Survey.of(self.problem, self.tol, self.scales, s, self.deadline) for s in spans]
+
+    @cached_property
+    def _expected(self) -> Array | float:
+        """What u is taken to vary by until all windows are known.
+
+        The heat of a moving source piles up, so its first windows would be held to far too small a
+        u. A rough pass through all of them tells the size.
+        """
+        if self.survey.separable or self.problem.nonlinear:
+            return SETTINGS.expected * self.scales.spread
+        moments, before, scheme = [], None, self.scheme
+        for survey in self._surveys:
+            plan = scheme.plan(survey, self.mesher.first(survey.boxes))
+            rough = scheme.integrator(plan, before)(scheme.form(plan), SETTINGS.rough, 0.0, None)
+            moments.append(Moments.of(rough, Sample.of(survey, self.problem.duration, self.scales)))
+            before = rough.window
+        return SETTINGS.previewed * Sizes.of(moments, self.scales).variations
 
     def _excess(self, report: Report) -> float:
         """A window's error over its part of `tol`, which goes by its weights and their number."""

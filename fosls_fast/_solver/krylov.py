@@ -40,12 +40,12 @@ class Krylov:
         self.masses = np.empty((0, 0))
 
     def modes(
-        self, u: Array, loads: Array, shortest: float, span: float, accuracy: float
+        self, u: Array, loads: Array, rise: float, shortest: float, span: float, accuracy: float
     ) -> tuple[Array, Array]:
-        """Rates [m] and shapes [m, N] that hold u under the first load, and a step of each other.
+        """Rates [m] and shapes [m, N] that hold u under the first load, and the response to others.
 
-        The space grows until those responses stop changing, at times from `shortest` to `span`.
-        The shapes are orthonormal in M.
+        Those take a time `rise` to come on. The space grows until the responses stop changing, at
+        times from `shortest` to `span`. The shapes are orthonormal in M.
         """
         form, one = self.form, np.zeros_like(u)
         one[:, form.basis.space.starts] = 1.0
@@ -53,15 +53,16 @@ class Krylov:
         ends = np.vstack([loads[:1] - self.apply(u), loads[1:], form.mass(u), form.mass(one)])
         heavy = math.sqrt(ends[-1] @ one[0])  # the norm in M of a function of RMS 1
 
-        def start(solve: Solve) -> Array:
+        def start(shift: float, solve: Solve) -> Array:
             """The first vectors, in units of what is negligible."""
             first = solve(ends[:-2], accuracy)
             sizes = [max(variation(form, u + first[0]), form.norm(first[0]))]
             sizes += [form.norm(first[1:])] if len(first) > 1 else []
             least = SETTINGS.deflation * accuracy * min(filter(None, sizes), default=1.0)
+            first[1:] /= max(shift * rise, 1.0)
             return first / max(least, 1e-13 * max(form.norm(u), form.norm(first)))
 
-        fronts = [start(solve) for _, solve in self.shifts]
+        fronts = [start(*pair) for pair in self.shifts]
         # Before `shortest` an error counts in the mean over time, and less and less on its own.
         times = np.geomspace(SETTINGS.first_instants * shortest, span, 32)[:, None]
         early = (times[:, 0] / shortest).clip(max=1)
@@ -80,6 +81,7 @@ class Krylov:
             now, squares = now @ modes.T, _bordered(squares, self.basis, form.basis.shares)
             change = now.copy()
             change[..., : before.shape[2]] -= before
+            change[1:] *= times / np.maximum(times, rise)
             changes, sizes = ((part @ squares * part).sum((0, 2)) for part in (change, now[1:]))
             errors = np.sqrt(abs(changes) / sizes.clip(spread)) * needed / SETTINGS.lag
             if (error := errors.max()) <= accuracy:
@@ -100,7 +102,7 @@ class Krylov:
             ):
                 shift = SETTINGS.shift_ratio[0] * self.shifts[-1][0]
                 self.shifts.append((shift, self.factor(shift)))
-                fronts.append(start(self.shifts[-1][1]))
+                fronts.append(start(*self.shifts[-1]))
         if error > accuracy / SETTINGS.iteration / 2:  # short of that, the gap will show it
             raise Exhausted("the transient has too many modes")
         # With the constant among the test functions, the heat balances.

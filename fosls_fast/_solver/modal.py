@@ -91,12 +91,14 @@ class Modal:
             return partial(solve, shift, factors[-1])
 
         u, widths = initial_state(form, self.start), np.diff(self.survey.times)
-        strengths = np.sqrt(widths @ (powers.sum(1) ** 2 + powers[:, 0] ** 2) / 2 / widths.sum())
+        ends = np.stack([powers[:, 0], powers.sum(1)]) - powers[0, 0]
+        strengths = np.sqrt(widths @ (ends**2).mean(0) / widths.sum())
         strengths = np.maximum(strengths, 1e-3 * abs(powers).sum(1).max(0))
         space = Krylov(form, apply, factor, shifts.tolist())
-        rates, shapes = space.modes(
-            u, loads * strengths[:, None], self.shortest, self._span, accuracy
-        )
+        # The first load is the whole of them at the start, and the others are the changes since.
+        scaled = np.vstack([powers[0, 0] @ loads, (loads * strengths[:, None])[1:]])
+        rise = 0.0 if len(self.survey.jumps) else widths.min()
+        rates, shapes = space.modes(u, scaled, rise, self.shortest, self._span, accuracy)
         modes = Modes(rates, loads @ shapes.T, (form.mass(u) @ shapes.T)[0])
 
         tensors, exact = form.cell_tensors(conduction)

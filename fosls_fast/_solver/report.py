@@ -48,8 +48,8 @@ class Sizes(NamedTuple):
     least_flux: float  # a flux that vanishes is measured against a small part of what u could drive
 
     @classmethod
-    def of(cls, moments: Sequence[Moments], scales: Scales, complete: bool = True) -> Sizes:
-        """From the windows so far. Until they are `complete`, the given values of u count too."""
+    def of(cls, moments: Sequence[Moments], scales: Scales, expected: Array | float = 0.0) -> Sizes:
+        """From the windows so far, and no less than is `expected` of them all."""
         weights = np.hstack([each.sample.weights for each in moments])
         weights = weights / weights.sum(1, keepdims=True)
         means, spreads = np.hstack([[each.means, each.spreads] for each in moments])
@@ -61,8 +61,7 @@ class Sizes(NamedTuple):
         variations = np.sqrt((weights * squares).sum(1))
         if variations.max() <= noise:  # a constant is measured against itself
             variations[:] = level or 1.0
-        expected = 0.0 if complete else SETTINGS.expected * scales.spread / unit
-        variations = unit * variations.clip(max(noise, expected))
+        variations = unit * variations.clip(np.maximum(noise, expected / unit))
         flux = SETTINGS.least_flux * scales.weakest * variations.min() / scales.length
         return cls(variations, EPSILON * level * unit / variations.min(), flux)
 

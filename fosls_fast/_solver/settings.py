@@ -56,6 +56,8 @@ class Settings:
     most_factor: float = 4.0  # the same where the coefficients hardly decay
     least_flux: float = 1e-4  # of what u could drive; a smaller flux is measured against this
     expected: float = 0.3  # of the spread of given values, that u is taken to vary by until known
+    previewed: float = 0.75  # likewise of what a rough pass found
+    rough: float = 0.03  # the accuracy in time of that pass
     peak: float = 30.0  # the error at a point, over its RMS, that is no proof of a wrong value
     ringing: float = 0.01  # of the change since t = 0; a larger gap marks an unresolved layer
     missed_heat: float = 3.0  # the weight of quadrature errors, which spoil every outflow alike

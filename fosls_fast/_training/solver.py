@@ -23,7 +23,7 @@ def dirichlet_jumps(problem: Problem, u: float) -> tuple[Fans, set[str]]:
     """The points of a plane at which Dirichlet data jump, and the sides with such a jump in any
     dimension. Nonlinear coefficients are read at `u`."""
     planar = problem.dimension == 2
-    breaks = Survey.of(problem, 1e-4).corners if planar else np.empty((0, problem.dimension))
+    breaks = Survey.of(problem, 1e-4).breaks if planar else np.empty((0, 2, problem.dimension))
     corners = Corners(problem, u, breaks)
     fans = corners.lo[corners.least == 0].tolist() if planar else []
     return tuple(sorted(map(tuple, fans))), corners.jumps

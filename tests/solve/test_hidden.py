@@ -193,3 +193,15 @@ def test_a_surrogate_sees_a_narrow_peak_in_a_parameter(table, function, tmp_path
     model, p = ff.load(tmp_path / "model"), torch.linspace(300.5, 1199.5, 900, dtype=torch.float64)
     assert model(0.5, p=p).tolist() == pytest.approx([*map(table, p.tolist())], rel=1e-3)
     assert model(0.5, p=760.0).item() == pytest.approx(2, rel=1e-3)
+
+
+def test_a_patch_of_another_temperature_on_a_wall_in_space():
+    def g(x):
+        return (abs(x[:, :2] - torch.tensor([0.4, 0.55])) < 0.1).all(1).double()
+
+    cube = ff.Box([0] * 3, [1] * 3)
+    problem = ff.Diffusion(cube, 1, boundary={"zmax": D(g), "zmin": D(0), "rest": N(0)})
+    solution = ff.solve(problem, 1e-2)
+    assert solution.outflow("zmin").item() == pytest.approx(0.04, rel=1e-6)
+    with pytest.raises(ValueError, match="jump"):
+        solution.outflow("zmax")

@@ -77,7 +77,7 @@ class Survey:
     """What a mesh and a grid of times must follow, to see all of the data within a span of time."""
 
     boxes: Array  # [K, 2, d], on each of which the data are smooth; those on walls are flat
-    corners: Array  # [V, d]: in the plane, the points of walls at which their data jump or kink
+    breaks: Array  # [V, 2, d]: points of walls at which data jump or kink; edges where u jumps
     times: Array  # the edges of slabs on which the data are polynomials in time
     jumps: Array  # those of them at which data switch
     snapshots: Array  # times at which the data show every pattern that they take in space
@@ -158,7 +158,7 @@ class _Surveyor:
         self.least |= dict.fromkeys(["Dirichlet's g", "initial"], NEGLIGIBLE * scales.spread)
         self.start, self.end = span
         d = problem.dimension
-        self.boxes, self.corners = [np.empty((0, 2, d))], [np.empty((0, d))]
+        self.boxes, self.breaks = [np.empty((0, 2, d))], [np.empty((0, 2, d))]
         self.jumps = [self._within(np.array(problem.events))]
         self.times, self.snapshots = [np.array(span), self.jumps[0]], [np.empty(0)]
         self.separable, self.changing = True, set[str]()
@@ -175,9 +175,9 @@ class _Surveyor:
             self.end,
         ]
         jumps = np.unique(times[np.searchsorted(times, jumps, "right") - 1])
-        boxes, corners = np.concatenate(self.boxes), np.concatenate(self.corners)
+        boxes, breaks = np.concatenate(self.boxes), np.concatenate(self.breaks)
         return Survey(
-            boxes, corners, times, jumps, snapshots, self.separable, frozenset(self.changing)
+            boxes, breaks, times, jumps, snapshots, self.separable, frozenset(self.changing)
         )
 
     def add(self, datum: Datum) -> None:
@@ -305,7 +305,24 @@ class _Surveyor:
             ends = np.array([[SMALLEST], [1 - SMALLEST]])
             closed = np.ptp(chart.place(ends)[0], axis=0).max() < 1e-6 * chart.measure
             seam = [0.0] * bool(closed and np.ptp(pattern(ends)) > 1e-6 * np.ptp(whole))
-            self.corners.append(chart.place(np.r_[found.breaks, seam][:, None])[0])
+            points = chart.place(np.r_[found.breaks, seam][:, None])[0]
+            self.breaks.append(np.stack([points, points], 1))
+        elif datum.name == "Dirichlet's g" and chart.axes is not None and len(found.lo) > 1:
+            self.breaks.append(chart.extent(*_jump_edges(pattern, found.lo, found.hi)))
+
+
+def _jump_edges(function: Callable[[Array], Array], lo: Array, hi: Array) -> tuple[Array, Array]:
+    """The edges of boxes in the unit square along the whole of which a function jumps."""
+    ends = np.concatenate([np.stack([lo, hi], 1)] * 4)
+    across, rows = np.arange(4).repeat(len(lo)) % 2, np.arange(4 * len(lo))
+    ends[rows, :, across] = ends[rows, rows // (2 * len(lo)), across][:, None]
+    inner = abs(ends[rows, 0, across] - 0.5) < 0.5 - 1e-6
+    ends, step = ends[inner], np.eye(2)[across[inner]]
+    along = ends[:, :1] + np.array([[1e-3], [0.5], [1 - 1e-3]]) * (ends[:, 1:] - ends[:, :1])
+    x = along + np.array([1e-9, -1e-9, 1e-7, -1e-7])[:, None, None, None] * step[:, None]
+    near, far = abs(np.diff(function(x.reshape(-1, 2)).reshape(2, 2, -1, 3), axis=1))[:, 0]
+    jumping = np.unique(ends[(near > 0.9 * far).all(1)], axis=0)
+    return jumping[:, 0], jumping[:, 1]
 
 
 def mix(count: int) -> Array:
