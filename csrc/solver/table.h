@@ -1,5 +1,5 @@
 // The functions of a space at points, eight at a time. fosls_fast/_spaces/table.py describes each
-// operation, and has their twins.
+// operation, and reference.py beside it has their twins.
 //
 // Legendre polynomials are cheaper to compute again than to read from memory, so only the rows of
 // cells with a transform are kept.
