@@ -149,7 +149,8 @@ def compile_commands(compiler: list[str]) -> dict[str, list[str]]:
         kernels = [f"-DFOSLS_BACKEND={name}_backend", str(SOURCES / "cpu" / "backend.cpp")]
         commands[f"{name}.o"] = [*common, *KERNEL_FLAGS, *flags, *kernels]
     solver = str(SOURCES / "solver" / "bindings.cpp")
-    commands["blocks.o"] = [*common, *KERNEL_FLAGS, "-O3", *includes, solver]
+    unrolled = ["-O3" if flag == "-O2" else flag for flag in common]
+    commands["blocks.o"] = [*unrolled, *KERNEL_FLAGS, *includes, solver]
     if CUDA:
         host = "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra"
         nvcc, cards, cuda = [*CUDA[0], "-O2", host, f"-I{SOURCES}"], CUDA[1], {}

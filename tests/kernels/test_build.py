@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def project(tmp_path):
     project = tmp_path / "project"
-    for folder in ("csrc", "fosls_fast", "tests/kernels"):
+    for folder in ("csrc", "fosls_fast", "tests/kernels", "tests/solve"):
         ignored = shutil.ignore_patterns("*.so", "__pycache__")
         shutil.copytree(ROOT / folder, project / folder, ignore=ignored)
     for file in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "tests/networks.py"):
@@ -80,6 +80,12 @@ def test_clean_under_address_sanitizer(project):
     )
     tests += [f"tests/kernels/test_tracing.py::test_{name}" for name in programs]
     tests.append("tests/kernels/test_pinns.py::test_random_residuals_around_a_perceptron")
+    solver = (
+        "cholesky_solves_a_matrix_of_blocks_or_their_leading_parts",
+        "every_cell_conserves_heat",
+    )
+    tests += [f"tests/solve/test_parts.py::test_{name}" for name in solver]
+    tests.append("tests/solve/test_parts.py::test_the_extension_and_its_twins_give_one_solution")
     ran = python(
         project,
         *["-m", "pytest", "-qs", "-k", "not reference and not cuda and not many", *tests],
