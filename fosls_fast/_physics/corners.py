@@ -20,6 +20,7 @@ from .._problems.problems import Problem
 from .exponents import Wedge, exponents
 
 MOST_ANALYSED = 256  # sites; among more, only those between unlike materials are looked into
+HAIR = 1e-6  # of the domain; breaks in data that are nearer than this are one
 UNLIKE = 10.0  # the least contrast at which materials can make an exponent below about 0.4
 
 
@@ -88,7 +89,7 @@ class Corners:
         for point, half, side, normal in zip(
             points, halves, *layout.locate_boundary(points), strict=True
         ):
-            if side < 0 or any(abs(point - other).max() < 1e-9 * self._size for other in known):
+            if side < 0 or any(abs(point - other).max() < HAIR * self._size for other in known):
                 continue
             axis, name = int(half.argmax()) if d == 3 else None, layout.domain.sides[side]
             plane = np.eye(2) if axis is None else np.eye(3)[[(axis + 1) % 3, (axis + 2) % 3]]

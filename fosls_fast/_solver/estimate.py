@@ -19,7 +19,7 @@ import numpy as np
 from .._problems.geometry.records import Array
 from .._spaces.basis import Basis
 from .approximation import Approximation, norms
-from .indicators import energies, exposure, jump_errors, quadrature_error
+from .indicators import energies, exposure, jump_errors, laggards, quadrature_error
 from .regularity import Regularity, regularity
 from .settings import SETTINGS
 
@@ -50,10 +50,12 @@ def estimate(
     flux_weights: Array,
     flux_cells: Array,
     probes: Sequence[float | None],
+    rates: Array,
 ) -> Estimate:
     """Compare two solutions at m times with these weights.
 
     The flux has its own weights in time and by cell. Varying data are checked at the `probes`.
+    At a singular site the error of a cell goes as (size/p²)^`rates`.
     """
     form, basis, lower = fine.form, fine.form.basis, coarse.form.basis
     a, b = fine.at(times), coarse.at(times)
@@ -84,7 +86,8 @@ def estimate(
     # The gaps still to come add up where they have spread, and as squares where they stay local.
     spread = (e**2 @ (volumes * ~dropped)).sum() / (square or 1.0)
     factors = SETTINGS.safety * left / (1 - left ** (2 - spread)) ** (1 / (2 - spread))
-    factors = factors.clip(least, SETTINGS.most_factor)
+    powered = (coarse.form.degrees / form.degrees) ** (2 * rates) * (found.decay > SETTINGS.idle)
+    factors = factors.clip(np.maximum(least, powered / (1 - powered)), SETTINGS.most_factor)
 
     factor, shares = float(shares @ factors), shares * factors
     noise, noisy = quadrature_error(fine, coarse, probes)
@@ -99,6 +102,11 @@ def estimate(
     found.decay[small > shares] = found.decay[small > shares].clip(SETTINGS.smooth)
     found.roughen(noisy > shares + small)  # only smaller cells sum rough data better
     shares, noise = shares + noisy + small, math.hypot(noise, unseen.sum())
+    thin, thick = laggards(basis)
+    order = np.argsort(shares[thick])  # so that the worst neighbour is the last to be copied
+    thin, thick = (part[order][(shares[thick] > shares[thin])[order]] for part in (thin, thick))
+    shares[thin] = shares[thick] / 2
+    found.follow(thin, thick, basis.space.mesh.extents)
 
     flux_mix = _sketch(flux_weights)
     sigma = _flux(fine, basis, flux_mix @ a)

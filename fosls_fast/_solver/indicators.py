@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._problems.geometry.records import Array, Mask
+from .._problems.geometry.records import Array, Indices, Mask
 from .._spaces.basis import Basis
 from .approximation import Approximation
 from .settings import SETTINGS
@@ -95,6 +95,19 @@ def jump_errors(solution: Approximation, z: Array) -> Array:
     errors = SETTINGS.unseen * least[faces.cells].min(0) * norms.prod(0) / sizes
     larger = basis.space.mesh.extents.max(1)[faces.cells].argmax(0)
     return np.bincount(np.choose(larger, faces.cells), errors, count).astype(float)
+
+
+def laggards(basis: Basis) -> tuple[Indices, Indices]:
+    """Pairs of a thin cell and a thick neighbour that resolves their face at least as well.
+
+    The thin cell holds the other to its own resolution, yet has next to no energy to show for it.
+    """
+    faces, space = basis.faces, basis.space
+    along = faces.normals < 0.8
+    spacings = (space.mesh.extents[faces.cells] * along).max(2) / space.degrees[faces.cells]
+    lagging = (faces.depths < SETTINGS.thin * faces.depths[::-1]) & (spacings >= spacings[::-1])
+    lagging &= faces.depths < SETTINGS.thin * faces.widths
+    return faces.cells[lagging], faces.cells[::-1][lagging]
 
 
 def exposure(basis: Basis, shares: Array) -> Array:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .._physics.corners import Chain, Corners
+from .._physics.corners import HAIR, Chain, Corners
 from .._physics.exponents import isotropic_axes
 from .._problems.geometry import Layout
 from .._problems.geometry.records import Array, Indices, Mask
@@ -98,12 +98,14 @@ class Mesher:
         return self._on(mesh, tree.inherit(degrees)[mesh.leaves])
 
     def cut(self, tree: Tree, boxes: Array) -> Tree:
-        """A tree cut along some boxes, with the cells at enriched corners kept in shape."""
-        return (
-            self._squared(tree.conform(boxes[:, 0], boxes[:, 1], self.layout.tol))
-            if len(boxes)
-            else tree
-        )
+        """A tree cut along some boxes, with the cells at enriched corners kept in shape.
+
+        The survey may find one break twice, a hair apart, which must not leave a sliver.
+        """
+        if not len(boxes):
+            return tree
+        hair = min(HAIR, SETTINGS.hair * self.tol) * np.ptp(self.layout.domain.bounds, axis=0)
+        return self._squared(tree.conform(boxes[:, 0], boxes[:, 1], self.layout.tol, hair))
 
     def _squared(self, tree: Tree) -> Tree:
         """Shorten the leaves at enriched corners, whose rules need them about square."""
@@ -228,6 +230,12 @@ class Mesher:
             self.corners.lo[sites], self.corners.hi[sites], self.layout.tol
         )
         return leaf, sites[k]
+
+    def least_rates(self, mesh: Mesh) -> Array:
+        """Of the unresolved sites that each cell touches; infinite where there is none."""
+        (leaf, site), rates = self.unresolved(mesh), np.full(len(mesh.tree.axes), np.inf)
+        np.minimum.at(rates, leaf, self.rates[site])
+        return rates[mesh.leaves]
 
     def flux_weights(self, space: Space) -> Array:
         """Weights by cell that give the flux a finite norm, though it is 1/r at a jump in u."""

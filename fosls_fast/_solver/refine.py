@@ -31,9 +31,8 @@ def refine(
     leaf, site = mesher.unresolved(mesh)
     lo, hi = mesher.corners.lo, mesher.corners.hi
     flat = (hi - lo <= tol)[site]
-    across, rates = np.zeros(tree.lo.shape, bool), np.full(len(tree.axes), 2.0)
+    across = np.zeros(tree.lo.shape, bool)
     np.logical_or.at(across, leaf, flat)
-    np.minimum.at(rates, leaf, mesher.rates[site])
     # At a singular site a degree gains only a power, unless the data leave that singularity idle.
     active = (regularity.decay > SETTINGS.idle) | (space.degrees < 4)
     across = across[mesh.leaves] & active[:, None]
@@ -45,7 +44,7 @@ def refine(
         decays=decays,
         even=abs(regularity.lean) < SETTINGS.lopsided,
         across=across,
-        rates=rates[mesh.leaves],
+        rates=mesher.least_rates(mesh).clip(max=2),
         divisible=(tree.hi - tree.lo)[mesh.leaves] > 1e4 * tol,
         plain=space.plain,
         whole=whole,

@@ -24,6 +24,12 @@ class Regularity(NamedTuple):
     roughness: Array  # [C, d]: the share of the error that arises along each
     lean: Array  # [C, d]: near 1 or -1 if the trouble is at the upper or lower end of that axis
 
+    def follow(self, thin: Indices, thick: Indices, extents: Array) -> None:
+        """Give thin cells the trouble of their neighbours, along their own long axes."""
+        long = extents[thin] > extents[thin].min(1, keepdims=True, initial=np.inf)
+        self.decays[thin] = np.maximum(self.decays[thin], self.decays[thick])
+        self.roughness[thin], self.lean[thin] = self.roughness[thick] * long, self.lean[thick]
+
     def roughen(self, cells: Mask) -> None:
         """Note that these cells hold something that their coefficients do not show."""
         self.decay[cells], self.decays[cells] = 1.0, np.inf

@@ -38,6 +38,7 @@ class Settings:
     enriched_anisotropy: float = 30.0  # above this a box is a sliver in the corner's own metric
     most_holes: int = 400  # that get multipoles
     multipole_reach: float = 1.0  # cells get them within this many of their own sizes of the centre
+    hair: float = 2e-3  # of tol and of the domain, within which two breaks in the data are one
     hole: float = 4.0  # the size of the first cells round a circle or sphere, in radii
 
     # The linear solve.
@@ -62,6 +63,7 @@ class Settings:
     ringing: float = 0.01  # of the change since t = 0; a larger gap marks an unresolved layer
     missed_heat: float = 3.0  # the weight of quadrature errors, which spoil every outflow alike
     unseen: float = 3.0  # the energy of closing a jump on a tiny face, over its plain scaling
+    thin: float = 1e-3  # of a neighbour's depth; a thinner cell has to keep up with that one
     luck: float = 6.0  # standard deviations of the quadrature errors that are allowed for
     jump_reach: float = 0.1  # of the domain; nearer to a jump, the infinite flux counts for less
     sketch: int = 8  # random mixes of a transient's snapshots, which give a norm to about 25%

@@ -27,6 +27,7 @@ class Faces(NamedTuple):
     """The F faces between cells. Their sizes are those of the cells' boxes, and so only rough."""
 
     cells: Indices  # [2, F], near and far
+    normals: Array  # [F, d], without their signs
     depths: Array  # [2, F]: of each cell, across the face
     widths: Array
     lengths: Array
@@ -91,7 +92,7 @@ class Basis:
         shared, along = sizes.min(0), normals < 0.8
         widths, lengths = shared.min(1, where=along, initial=np.inf), (shared * along).max(1)
         areas = np.add.reduceat(self.far.w, self.far.firsts[:-1]) if len(self.far.w) else widths
-        return Faces(cells, (sizes * normals).sum(2), widths, lengths, areas)
+        return Faces(cells, normals, (sizes * normals).sum(2), widths, lengths, areas)
 
     @functools.cached_property
     def wall_slopes(self) -> Array:

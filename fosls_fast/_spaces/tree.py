@@ -155,20 +155,19 @@ class Tree:
         pairs, axis = (np.concatenate(parts, -1) for parts in zip(*found, strict=True))
         return pairs[0], pairs[1], axis
 
-    def conform(self, lo: Array, hi: Array, tol: float, within: Indices | None = None) -> Tree:
+    def conform(self, lo: Array, hi: Array, tol: float, near: Array | float = 0.0) -> Tree:
         """Cut leaves until the boxes lo, hi [K, d], which may be flat, end only at leaves' ends.
 
         Cuts that a box backs across the whole leaf come first, and then those near the middle.
-        `within` limits this to some leaves.
+        A leaf's end will do for a box's if it is this `near`, and far nearer than its other end.
         """
         tree, (leaf, box) = self, self.touching(lo, hi, tol)
-        if within is not None:
-            leaf, box = (part[np.isin(leaf, within)] for part in (leaf, box))
         ends, d = np.stack([lo, hi], 1), lo.shape[1]
         margin = np.where(hi - lo <= tol, tol, -tol)
         while len(leaf):
             start, stop, at = tree.lo[leaf][:, None], tree.hi[leaf][:, None], ends[box]
-            inside = (at > start + 4 * tol) & (at < stop - 4 * tol)
+            gap = np.minimum(near, 1e-4 * (stop - start)) + 4 * tol
+            inside = (at > start + gap) & (at < stop - gap)
             live = inside.any((1, 2))
             leaf, box, inside = leaf[live], box[live], inside[live]
             start, stop, at = start[live], stop[live], at[live]

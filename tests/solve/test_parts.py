@@ -190,7 +190,9 @@ def test_the_estimate_blames_the_corner_that_spoils_the_rest():
     shape = ff.Polygon([(0, 0), (1, 0), (1, 1), (-1, 1), (-1, -1), (0, -1)])
     _, space, *pair = forms(ff.Diffusion(shape, 1, 1, boundary=ff.Dirichlet(0)), 1e-1)
     one, cells = np.ones(1), np.ones(len(space.mesh))
-    found = estimate(*(steady(form, 1e-9, 0.0, None) for form in pair), None, one, one, cells, [])
+    found = estimate(
+        *(steady(form, 1e-9, 0.0, None) for form in pair), None, one, one, cells, [], cells
+    )
     assert 1 <= found.explained < 4  # Cauchy and Schwarz, on an identity
     assert found.shares.sum() == pytest.approx(1)
     lo, hi = space.mesh.box(found.shares.argmax())
