@@ -36,7 +36,8 @@ class Corners:
 
     Site i spans the box `lo[i]`, `hi[i]`, a point or an edge. `least[i]` is its least exponent: 1
     or more where the flux is bounded or nothing is known, and 0 where Dirichlet data jump. The
-    outflow through the sides `jumps` is infinite for that reason. Nonlinear Λ is taken at `u`.
+    outflow through the sides `jumps` is infinite for that reason. `of_data` marks the sites of
+    `breaks`. Nonlinear Λ is taken at `u`.
     """
 
     def __init__(
@@ -48,7 +49,10 @@ class Corners:
             [None] if problem.duration is None else [*problem.duration * np.r_[0.37, 0.91]]
         )
         self.sites = [Site(*vertex, np.eye(2), None, 0.0) for vertex in layout.vertices]
-        self.sites += [*self._on_walls(breaks), *ridges(layout)]
+        self.sites += ridges(layout)
+        fixed_sites = len(self.sites)
+        self.sites += self._on_walls(breaks)
+        self.of_data = np.arange(len(self.sites)) >= fixed_sites
         points = np.array([site.point for site in self.sites]).reshape(-1, d)
         reach = np.array([s.reach * (np.arange(d) == s.axis) for s in self.sites]).reshape(-1, d)
         self.lo, self.hi = points - reach, points + reach

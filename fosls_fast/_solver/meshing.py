@@ -104,8 +104,25 @@ class Mesher:
         """
         if not len(boxes):
             return tree
+        tree = self._towards(tree, boxes)
         hair = min(HAIR, SETTINGS.hair * self.tol) * np.ptp(self.layout.domain.bounds, axis=0)
         return self._squared(tree.conform(boxes[:, 0], boxes[:, 1], self.layout.tol, hair))
+
+    def _towards(self, tree: Tree, boxes: Array) -> Tree:
+        """Graded towards a few small features on walls, whose cuts would else cross the domain."""
+        size, sides = np.ptp(self.layout.domain.bounds, axis=0).max(), boxes[:, 1] - boxes[:, 0]
+        reach = SETTINGS.hole * sides.max(1).clip(size / 1000)
+        small = np.flatnonzero((reach < SETTINGS.grading * size) & (sides.min(1) == 0))
+        if boxes.shape[2] == 1 or not 0 < len(small) <= SETTINGS.most_graded // 2:
+            return tree
+        small, chosen = small[np.argsort(reach[small])], []
+        while len(small):
+            chosen.append(first := small[0])
+            small = small[abs(boxes[small, 0] - boxes[first, 0]).max(1) > reach[small]]
+        if len(chosen) > SETTINGS.most_features:
+            return tree
+        points = boxes[chosen, 0]
+        return tree.grade(points, points, reach[chosen], SETTINGS.grading, self.layout.tol)
 
     def _squared(self, tree: Tree) -> Tree:
         """Shorten the leaves at enriched corners, whose rules need them about square."""
@@ -145,7 +162,7 @@ class Mesher:
         flat = (hi - lo <= tol).any(1)
         # A vertex of a finely drawn curve is too blunt to matter.
         sharp = abs(corners.least - 1) > 1 - SETTINGS.singular
-        sharp |= len(sharp) <= SETTINGS.most_graded // 4
+        sharp |= (len(sharp) <= SETTINGS.most_graded // 4) & ~corners.of_data
         lo, hi = np.vstack([lo[flat], corners.lo[sharp]]), np.vstack([hi[flat], corners.hi[sharp]])
         tree = Tree.of(*layout.domain.bounds).conform(lo, hi, tol)
         centres, radii = self._holes
