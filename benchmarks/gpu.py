@@ -92,7 +92,8 @@ def check(session):
     on_gpu = session.options.device == "cuda"
     # Alone on the card, as some of these tests tell by the order of events that nothing waits.
     session.run("streams-and-graphs", *pytest, "tests/cuda/test_gpu.py", "-k", "not trial")
-    with ThreadPoolExecutor(7) as pool:
+    with ThreadPoolExecutor(8) as pool:
+        pool.submit(session.run, "train", *pytest, "tests/cuda/test_train.py", OMP_NUM_THREADS="2")
         for engine in ["default", "mma", "fma"] if on_gpu else ["baseline"]:
             kernels = ["tests/kernels", "-k", f"cuda:0-{engine}" if on_gpu else engine]
             pool.submit(session.run, f"kernels-{engine}", *pytest, *kernels, OMP_NUM_THREADS="2")

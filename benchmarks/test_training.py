@@ -22,15 +22,16 @@ def exact_steps(monkeypatch):
 
 
 def to_target(case, kind, seed):
-    """Seconds and iterations until the true error is on target; measuring it is not timed."""
-    start = time.perf_counter()
+    """CPU seconds and iterations until the true error is on target; measuring it is not timed."""
+    start = time.process_time()
     loss = getattr(ff, kind)(case.problem, points=1024, seed=seed)
     torch.manual_seed(seed)
     net = ff.MLP([loss.inputs, 16, 16, 16, loss.outputs])
-    net, seconds, damping = net.double(), time.perf_counter() - start, None
+    net, seconds, damping = net.double(), time.process_time() - start, None
     for iterations in range(STRIDE, MOST + 1, STRIDE):
+        start = time.process_time()
         history = ff.train(net, loss, STRIDE, damping=damping, progress=False)
-        seconds, damping = seconds + history.seconds, history.damping
+        seconds, damping = seconds + time.process_time() - start, history.damping
         if error(loss.solution(net), case) <= TARGET:
             return seconds, iterations
     pytest.fail(f"seed {seed} missed {TARGET} in {MOST} iterations")

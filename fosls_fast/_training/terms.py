@@ -13,6 +13,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from .._kernels import Jet, Layers, Pointwise, first_tensor
 from .._lsq.derivatives import Pairs
+from .._problems.data import on_cpu
 
 Function = Callable[[Jet], Tensor]
 Place = tuple[torch.dtype, torch.device]
@@ -111,5 +112,5 @@ class Evaluator(Protocol):
 @contextmanager
 def lasting() -> Iterator[None]:
     """For tensors that outlive the call: they belong to no mode or transform of the caller's."""
-    with torch.inference_mode(False), temporarily_clear_interpreter_stack(), torch.device("cpu"):
+    with torch.inference_mode(False), temporarily_clear_interpreter_stack(), on_cpu():
         yield
