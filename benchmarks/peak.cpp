@@ -1,8 +1,8 @@
 // Prints the GFLOP/s of fused multiply-adds on registers: peak THREADS BITS.
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <ctime>
 #include <thread>
 #include <vector>
 
@@ -33,12 +33,11 @@ int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]), bits = std::atoi(arguments[2]);
   double best = 1e9;
   for (int trial = 0; trial < 20; ++trial) {
-    const auto start = std::chrono::steady_clock::now();
+    const std::clock_t start = std::clock();  // CPU time, which other programs do not lengthen
     std::vector<std::thread> pool;
     for (int i = 0; i < threads; ++i) pool.emplace_back(bits == 32 ? spin<float> : spin<double>);
     for (std::thread& thread : pool) thread.join();
-    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-    best = std::min(best, time.count());
+    best = std::min(best, double(std::clock() - start) / CLOCKS_PER_SEC / threads);
   }
   std::printf("%f\n", 2e-9 * threads * kSteps * kChains * (8 * fosls::kVectorBytes / bits) / best);
 }
