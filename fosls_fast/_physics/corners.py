@@ -149,9 +149,10 @@ class Corners:
                 at = _at(self.problem.layout.inside(x[rows].reshape(-1, x.shape[2])), t)
                 values[rows, :, j] = evaluate(g, "Dirichlet's g", at).reshape(-1, 2)
         near, far = abs(values[::2] - values[1::2]).max(2).T
-        for k in np.flatnonzero(
-            (near > 0.9 * far) & (near > 1e-11 * abs(values).max() + 1e-280)
-        ).tolist():
+        # The two sides of a kink differ too, by its slope times the error in its place.
+        sloped = abs(np.diff(values, axis=1)).reshape(len(near), -1).max(1)
+        least = np.maximum(0.1 * sloped, 1e-11 * abs(values).max() + 1e-280)
+        for k in np.flatnonzero((near > 0.9 * far) & (near > least)).tolist():
             self.least[ends[k][0]] = 0.0
             self.jumps |= {rays[2 * k][1], rays[2 * k + 1][1]}
 

@@ -81,8 +81,11 @@ def estimate(
     drops = form.degrees - coarse.form.degrees
     left = found.decay.clip(max=0.99) ** drops
     least = np.array(SETTINGS.least_factor)[drops - 1]
-    if fine.conduction.parallel is not None:  # a space that locks has smooth solutions all the same
-        least = least.clip(SETTINGS.locked_factor)
+    explained = local.sum() / square if square else 1.0
+    if fine.conduction.parallel is not None:
+        # A space that locks has smooth solutions all the same. A gap that the cells do not explain
+        # comes from the sweeps, which may lead both solutions astray alike.
+        least = least.clip(SETTINGS.locked_factor / np.clip(explained, 0.15, 1))
     # The gaps still to come add up where they have spread, and as squares where they stay local.
     spread = (e**2 @ (volumes * ~dropped)).sum() / (square or 1.0)
     factors = SETTINGS.safety * left / (1 - left ** (2 - spread)) ** (1 / (2 - spread))
@@ -122,7 +125,7 @@ def estimate(
         noise,
         shares / shares.sum(),
         exposure(basis, shares),
-        local.sum() / square if square else 1.0,
+        explained,
         spread,
         form.unit * scale * math.sqrt(w @ ((sigma / scale) ** 2).sum((0, 1))),
         form.unit * scale * math.sqrt(flux_shares.sum()),

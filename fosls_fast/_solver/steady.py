@@ -212,6 +212,11 @@ def _result(
     )
     corrections = None if exact else form.corrections(tensors, jets, stress)
     inflows, imbalance = form.inflows(jets, stress, data), (form.unit * net, form.unit * moved)
+    # What is left over is the rounding of u times the penalties of Dirichlet walls: it is theirs.
+    held = (form.basis.near.w * conduction.capped.penalties[0])[form.walls]
+    if held.any() and not factors.floating:
+        shares = np.bincount(form.basis.sides[form.walls], held / held.sum(), inflows.shape[1])
+        inflows -= imbalance[0] * shares
     return Approximation(
         form,
         conduction,

@@ -5,9 +5,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from hidden import BOTH, SPACE, TIME, mean, outcome
+from hidden import BOTH, SPACE, TIME, hidden, mean, outcome
 
 import fosls_fast as ff
+from fosls_fast._physics.corners import Corners
 from fosls_fast._physics.survey import Survey
 
 ROD, SQUARE, D, N = ff.Interval(0, 1), ff.Box([0, 0], [1, 1]), ff.Dirichlet, ff.Neumann
@@ -86,6 +87,17 @@ def test_one_hot_pixel(method):
     source = ff.Gridded([axis, axis], values, method)
     plate = ff.Diffusion(ff.Box([0, 0], [1, 1], name="wall"), 1.0, source, boundary=D(0))
     assert ff.solve(plate).outflow("wall").item() == pytest.approx(2, rel=1e-5)
+
+
+@pytest.mark.parametrize("seed", [49, 82, 214])
+def test_rounding_on_a_steep_flank_is_taken_for_no_break(seed):
+    problem = hidden(seed).problem
+    survey = Survey.of(problem, 1e-3)
+    assert (
+        np.diff(np.unique(survey.boxes[:, :, 0])).min()
+        > 1e-4 * np.ptp(problem.domain.bounds, axis=0)[0]
+    )
+    assert not Corners(problem, 0.0, survey.breaks).jumps
 
 
 def test_one_spike_in_a_day_of_seconds():

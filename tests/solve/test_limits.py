@@ -150,3 +150,11 @@ def test_a_flux_before_the_resolved_times_is_right_or_refused():
     assert ff.solve(slab(duration)).outflow("xmin", t).item() == pytest.approx(
         (np.pi * t) ** -0.5, rel=0.01
     )
+
+
+def test_heat_balances_through_a_foil_on_a_held_wall():
+    foil = ff.Material(ff.Box([0, 1 - 1e-6], [1, 1]), 1e7)
+    walls = {"ymax": D(lambda x: 300 + np.cos(np.pi * x[:, 0])), "ymin": D(299), "rest": N(0)}
+    solution = ff.solve(ff.Diffusion(ff.Box([0, 0], [1, 1]), 1, boundary=walls, materials=[foil]))
+    outflows = [solution.outflow(side).item() for side in ("ymin", "ymax")]
+    assert outflows == pytest.approx([1, -1], rel=1e-5) and abs(sum(outflows)) < 1e-9

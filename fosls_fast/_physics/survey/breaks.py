@@ -31,6 +31,9 @@ def strongest_break(lines: Lines, lo: Array, hi: Array) -> tuple[Array, Mask]:
         rows, i = np.arange(len(active)), rough.argmax(1)
         alive = rough[rows, i] > KINK * peak
         peak, size = rough[rows, i], np.nan_to_num(abs(values)).max(1)
+        # A steep function also has the rounding of its argument.
+        slopes = np.sort(np.nan_to_num(abs(np.diff(values))), 1)[:, POINTS // 4]
+        size = size + slopes * (POINTS - 1) / (hi - lo).clip(1e-300)
         first = peak if first is None else first
         done = alive & ((peak <= NOISE * size) | (hi - lo < 4e-15))
         sharp = done & (hi - lo < 1e-3 * span[active])
