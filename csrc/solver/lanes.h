@@ -6,7 +6,8 @@
 
 #include "blas.h"
 
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
+    !defined(__SANITIZE_ADDRESS__)
 #define FOSLS_EACH_ISA __attribute__((target_clones("avx512f", "fma", "default")))
 #else
 #define FOSLS_EACH_ISA

@@ -103,8 +103,11 @@ class Solver:
     def mesher(self) -> Mesher:
         corners = Corners(self.problem, self.scales.offset, self.survey.breaks, self.deadline)
         layout, isotropic = self.problem.layout, self.scheme.isotropic
-        plain = self.problem.duration is None or self.problem.dimension == 1
-        effort = 1.0 if plain else SETTINGS.transient_effort
+        problem, effort = self.problem, 1.0
+        if problem.duration is None and problem.nonlinear:
+            effort = SETTINGS.nonlinear_effort
+        elif problem.duration is not None and problem.dimension > 1:
+            effort = SETTINGS.transient_effort
         return Mesher(layout, corners, self.tol, isotropic, self.deadline, effort)
 
     @cached_property

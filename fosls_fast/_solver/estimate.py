@@ -19,7 +19,7 @@ import numpy as np
 from .._problems.geometry.records import Array
 from .._spaces.basis import Basis
 from .approximation import Approximation, norms
-from .indicators import energies, exposure, jump_errors, laggards, quadrature_error
+from .indicators import energies, exposure, jump_errors, laggards, quadrature_error, straddling
 from .regularity import Regularity, regularity
 from .settings import SETTINGS
 
@@ -90,6 +90,8 @@ def estimate(
     spread = (e**2 @ (volumes * ~dropped)).sum() / (square or 1.0)
     factors = SETTINGS.safety * left / (1 - left ** (2 - spread)) ** (1 / (2 - spread))
     powered = (coarse.form.degrees / form.degrees) ** (2 * rates) * (found.decay > SETTINGS.idle)
+    if lower is not basis:  # across a kink the error falls only as 1/p
+        powered = np.where(straddling(fine, coarse), coarse.form.degrees / form.degrees, powered)
     factors = factors.clip(np.maximum(least, powered / (1 - powered)), SETTINGS.most_factor)
 
     factor, shares = float(shares @ factors), shares * factors

@@ -76,6 +76,16 @@ def quadrature_error(
     return worst
 
 
+def straddling(fine: Approximation, coarse: Approximation) -> Mask:
+    """The cells within which Λ jumps, or nearly: their two quadratures give it different means."""
+    a, b = (
+        each.form.basis.inside.sums(np.log(each.conduction.capped.tensors.values.min(0)))
+        / each.form.basis.volumes
+        for each in (fine, coarse)
+    )
+    return (abs(a - b) > SETTINGS.straddling) & (not fine.form.nonlinear_law)
+
+
 def jump_errors(solution: Approximation, z: Array) -> Array:
     """What the jumps of u cost each cell in the functional whose dual solution is z.
 

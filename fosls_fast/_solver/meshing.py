@@ -167,6 +167,8 @@ class Mesher:
         tree = Tree.of(*layout.domain.bounds).conform(lo, hi, tol)
         centres, radii = self._holes
         if len(radii):
+            # A cell has the multipoles of one centre alone.
+            tree = tree.separate(centres - radii[:, None], centres + radii[:, None])
             centres = centres.clip(tree.lo[0], tree.hi[0])
             tree = tree.grade(centres, centres, SETTINGS.hole * radii, SETTINGS.grading, tol)
             # A cut that passes near a hole parts cells from its centre: grade those as well.

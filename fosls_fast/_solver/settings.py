@@ -65,6 +65,7 @@ class Settings:
     missed_heat: float = 3.0  # the weight of quadrature errors, which spoil every outflow alike
     unseen: float = 3.0  # the energy of closing a jump on a tiny face, over its plain scaling
     thin: float = 1e-3  # of a neighbour's depth; a thinner cell has to keep up with that one
+    straddling: float = 1e-3  # the quadrature error in the mean of log Λ that marks a jump
     luck: float = 6.0  # standard deviations of the quadrature errors that are allowed for
     jump_reach: float = 0.1  # of the domain; nearer to a jump, the infinite flux counts for less
     sketch: int = 8  # random mixes of a transient's snapshots, which give a norm to about 25%
@@ -83,6 +84,7 @@ class Settings:
     spare: float = 1e-3  # times that, where the work is free
     free_work: float = 6e3  # what a round costs in Python, however small
     transient_effort: float = 3.0  # by which an unknown is dearer in time, with its many solves
+    nonlinear_effort: float = 20.0  # likewise in Newton's method, which starts best at low degree
     growth: tuple[float, ...] = (8, 4, 3)  # of the work in a round, as far as predictions hold
     most_raise: tuple[int, ...] = (8, 8, 3)  # degrees in one round
     most_drop: int = 3  # likewise

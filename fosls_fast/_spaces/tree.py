@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from .._problems.geometry.records import Array, Indices, Mask
-from .._problems.geometry.rules import ragged
+from .._problems.geometry.rules import groups, ragged
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,6 +188,26 @@ class Tree:
             below, above = lo[box, axis] - slack <= cut, hi[box, axis] + slack >= cut
             leaf, box = np.r_[first[below], first[above] + 1], np.r_[box[below], box[above]]
         return tree
+
+    def separate(self, lo: Array, hi: Array) -> Tree:
+        """Cut leaves midway between boxes lo, hi [K, d], wherever a whole cut misses them all."""
+        tree, done = self, set[int]()
+        while True:
+            leaf, box, cuts = *tree.touching(lo, hi, 0.0), []
+            for node, rows in groups(leaf):
+                if len(rows) < 2 or node in done:
+                    continue
+                done.add(node)
+                starts, stops = np.sort(lo[box[rows]], 0)[1:], np.sort(hi[box[rows]], 0)[:-1]
+                middles = (starts + stops) / 2
+                room = np.minimum(middles - tree.lo[node], tree.hi[node] - middles) * (
+                    starts > stops
+                )
+                i, axis = np.unravel_index(room.argmax(), room.shape)
+                cuts += [(node, axis, middles[i, axis])] * bool(room.max() > 0)
+            if not cuts:
+                return tree
+            tree = tree.split(*map(np.array, zip(*cuts, strict=True)))
 
     def grade(self, lo: Array, hi: Array, sizes: Array, ratio: float, tol: float) -> Tree:
         """Shrink leaves geometrically towards points or edges, until those at each fit its size.

@@ -47,7 +47,17 @@ def test_hard_problem(name):
         assert flux_error(solution, case) <= math.sqrt(case.tol)
 
 
-@pytest.mark.parametrize("name", ["P1", "P8-open", "P8-sealed", "P11", "T1", "T5"])
+DEAR_PARTS = ["P2", "P3", "P6", "P9", "P9-wells", "P10-512", "T3", "T6-disc", "T6-cube"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in DEAR_PARTS))
+        for name in PARTS
+        if name not in ("P10-cube", "T4")  # see the limits in docs/solve.md
+    ],
+)
 def test_real_part(name):
     case = PARTS[name]()
     check(case, ff.solve(case.problem, case.tol, max_seconds=PATIENCE))

@@ -128,6 +128,15 @@ def test_a_tree_conforms_to_boxes(d):
     assert np.allclose(np.bincount(box, (tree.hi - tree.lo)[leaf].prod(1)), (hi - lo).prod(1))
 
 
+def test_a_tree_separates_boxes_without_cutting_them():
+    centres = (
+        np.indices((5, 4)).reshape(2, -1).T + np.random.default_rng(0).uniform(0.4, 0.6, (20, 2))
+    ) / 5
+    tree = Tree.of(np.zeros(2), np.ones(2)).separate(centres - 0.06, centres + 0.06)
+    leaf, box = tree.touching(centres - 0.06, centres + 0.06, 0.0)
+    assert sorted(box) == list(range(20)) and len(set(leaf)) == 20
+
+
 def forms(problem, tol=1e-4):
     solver = Solver(problem, tol, Deadline(np.inf))
     plan = solver.first_plan(0)
