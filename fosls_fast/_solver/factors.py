@@ -104,9 +104,11 @@ def _levels(form: Form, solves: float) -> list[Cholesky]:
     whole, basis = form.cholesky, form.basis
     if whole.flops < SETTINGS.direct_flops or solves == math.inf:
         return [whole]
-    for degrees in (form.degrees + 1).clip(4) // 2, 1:
+    # The low degrees are as high as memory allows, since lower ones cost iterations.
+    limits = 8 * basis.pattern.length, SETTINGS.factor_bytes / 3, math.inf
+    for degrees, limit in zip(((form.degrees + 1).clip(4) // 2, 1, 0), limits, strict=True):
         low = Cholesky(basis.pattern, basis.space.with_degrees(form.degrees.clip(0, degrees)).sizes)
-        if low.bytes < 8 * basis.pattern.length:
+        if low.bytes < limit:
             break
     parts = [low, Cholesky(basis.clusters, whole.sizes)]
 

@@ -123,13 +123,14 @@ def test_later_steps_take_one_pass_with_only_what_is_read(monkeypatch):
 def test_a_step_leaves_nothing_for_the_garbage_collector():
     net, x = ff.fuse(Net([2, 7, 2])), torch.rand(9, 2, requires_grad=True)
     gc.collect()
+    others = [thing for thing in gc.get_objects() if type(thing) is Trace]  # other tests' fixtures
     gc.disable()
     try:
         for _ in range(3):
             grad((u := net(x)) * grad(u, x), x)[:, 0].sum().backward()
             bend(net, x)
         del u
-        assert not [thing for thing in gc.get_objects() if type(thing) is Trace]
+        assert sum(type(thing) is Trace for thing in gc.get_objects()) == len(others)
     finally:
         gc.enable()
 
