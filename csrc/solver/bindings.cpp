@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "boxes.h"
 #include "cholesky.h"
 #include "table.h"
 
@@ -37,8 +38,8 @@ void link(Function& function, const char* module, const char* name) {
   function = reinterpret_cast<Function>(found.get_pointer());
 }
 
-// A table that keeps its arrays alive.
-struct HeldTable : Table {
+// Keeps arrays alive.
+struct Holder {
   std::vector<py::array> held;
 
   template <typename Array>
@@ -46,7 +47,9 @@ struct HeldTable : Table {
     held.push_back(a);
     return a.data();
   }
+};
 
+struct HeldTable : Table, Holder {
   HeldTable(const Reals& centres_, const Reals& frames_, const Integers& degrees_,
             const Integers& sizes_, const Integers& starts_, const Integers& extra_,
             const Integers& powers_, const Integers& cells_, const Integers& firsts_,
@@ -149,6 +152,30 @@ struct HeldTable : Table {
   }
 };
 
+struct HeldFaces : BoxFaces, Holder {
+  Index unknowns;
+
+  HeldFaces(const Integers& degrees_, const Integers& sizes_, const Integers& starts_,
+            const Integers& powers_, const Integers& cells_, const Integers& axes_,
+            const Reals& windows_, const Reals& areas_) {
+    d = windows_.shape(2), count = axes_.size();
+    degrees = hold(degrees_), sizes = hold(sizes_), starts = hold(starts_), powers = hold(powers_);
+    cells = hold(cells_), axes = hold(axes_), windows = hold(windows_), areas = hold(areas_);
+    unknowns = starts[starts_.size() - 1] + sizes[starts_.size() - 1];
+    require(*std::max_element(degrees, degrees + degrees_.size()) <= kMostDegree,
+            "the degree is too high");
+  }
+
+  template <bool kApply>
+  Output of(const Reals& weights, const Reals& u) const {
+    require(weights.size() == 3 * count && u.shape(1) == unknowns, "not of these faces");
+    Output out = zeros(py::make_tuple(u.shape(0), kApply ? unknowns : count));
+    if (kApply) apply(weights.data(), u.data(), u.shape(0), unknowns, out.mutable_data());
+    if (!kApply) jumps(weights.data(), u.data(), u.shape(0), unknowns, out.mutable_data());
+    return out;
+  }
+};
+
 }  // namespace
 }  // namespace fosls
 
@@ -168,16 +195,38 @@ PYBIND11_MODULE(_blocks, module) {
       .def("integrate", &HeldTable::integral)
       .def("add_products", &HeldTable::add_products);
 
+  py::class_<HeldFaces>(module, "BoxFaces")
+      .def(py::init<Integers, Integers, Integers, Integers, Integers, Integers, Reals, Reals>())
+      .def("apply", &HeldFaces::of<true>)
+      .def("jumps", &HeldFaces::of<false>)
+      .def("assemble",
+           [](const HeldFaces& faces, const Reals& weights, const Integers& places, Output matrix) {
+             require(weights.size() == 3 * faces.count && places.size() == weights.size(),
+                     "not of these faces");
+             faces.assemble(weights.data(), places.data(), matrix.mutable_data());
+           });
+
   py::class_<Blocks>(module, "Blocks")
       .def(py::init([](Integers sizes, Integers starts, Integers a, Integers b, Integers offsets) {
         return Blocks{copy(sizes), copy(starts), copy(a), copy(b), copy(offsets)};
       }))
-      .def("multiply", [](const Blocks& blocks, const Parts& matrix, const Integers& rows,
-                          const Integers& columns, const Reals& x) {
-        Output y = zeros(x.attr("shape"));
-        for (Index k = 0; k < x.shape(0); ++k) {
-          multiply(blocks, view(matrix), rows.data(), columns.data(), x.data(k), y.mutable_data(k));
-        }
+      .def("multiply",
+           [](const Blocks& blocks, const Parts& matrix, const Integers& sizes, const Reals& x) {
+             Output y = zeros(x.attr("shape"));
+             for (Index k = 0; k < x.shape(0); ++k) {
+               multiply(blocks, view(matrix), sizes.data(), x.data(k), y.mutable_data(k));
+             }
+             return y;
+           });
+
+  py::class_<Rows>(module, "Rows")
+      .def(py::init([](const Blocks& blocks, const Parts& matrix, const Integers& rows,
+                       const Integers& columns) {
+        return Rows(blocks, view(matrix), rows.data(), columns.data());
+      }))
+      .def("residual", [](const Rows& rows, const Reals& loads, const Reals& x) {
+        Output y = loads.attr("copy")().cast<Output>();
+        for (Index k = 0; k < x.shape(0); ++k) rows.subtract(x.data(k), y.mutable_data(k));
         return y;
       });
 

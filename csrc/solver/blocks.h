@@ -10,6 +10,7 @@
 namespace fosls {
 
 using Indices = std::vector<Index>;
+constexpr int kAhead = 512;  // numbers, by which a stream is fetched before it is needed
 
 // The blocks on the diagonal are read from an array of their own, so that matrices can share the
 // rest.
@@ -30,29 +31,70 @@ struct Blocks {
   }
 };
 
-// Adds the matrix times x to y, for the first `rows` and `columns` of each block, with rows ≤
-// columns.
-FOSLS_EACH_ISA inline void multiply(const Blocks& blocks, Matrix matrix, const Index* rows,
-                                    const Index* columns, const double* x, double* y) {
+FOSLS_INLINE double dot(const double* a, const double* b, Index count) {
+  Lanes sum{}, p, q;
+  Index n = 0;
+  for (; n + kLanes <= count; n += kLanes) {
+    load(p, a + n, kLanes), load(q, b + n, kLanes), sum += p * q;
+  }
+  double rest = 0;
+  for (; n < count; ++n) rest += a[n] * b[n];
+  return total(sum) + rest;
+}
+
+// Adds the matrix times x to y, for the first `sizes` rows and columns of each block.
+FOSLS_EACH_ISA inline void multiply(const Blocks& blocks, Matrix matrix, const Index* sizes,
+                                    const double* x, double* y) {
   blocks.each(matrix, [&](Index i, Index j, const double* block) __attribute__((always_inline)) {
     const double *xi = x + blocks.starts[i], *xj = x + blocks.starts[j];
-    double *yi = y + blocks.starts[i], *yj = y + blocks.starts[j];
-    const Index mirrored = i == j ? 0 : rows[j];
-    for (Index m = 0; m < (i == j ? rows[i] : columns[i]); ++m) {
-      const double* row = block + m * blocks.sizes[j];
-      const double weight = xi[m];
-      for (Index n = 0; n < mirrored; ++n) yj[n] += weight * row[n];
-      if (m >= rows[i]) continue;
-      Lanes sum{}, p, q;
-      Index n = 0;
-      for (; n + kLanes <= columns[j]; n += kLanes) {
-        load(p, row + n, kLanes), load(q, xj + n, kLanes), sum += p * q;
-      }
-      double rest = 0;
-      for (; n < columns[j]; ++n) rest += row[n] * xj[n];
-      yi[m] += total(sum) + rest;
+    double *yi = y + blocks.starts[i], *__restrict yj = y + blocks.starts[j];
+    const Index columns = sizes[j], stride = blocks.sizes[j];
+    for (Index m = 0; m < sizes[i]; ++m) {
+      const double *row = block + m * stride, weight = xi[m];
+      for (Index n = 0; n < columns; n += kLanes) __builtin_prefetch(row + n + kAhead);
+      for (Index n = 0; i != j && n < columns; ++n) yj[n] += weight * row[n];
+      yi[m] += dot(row, xj, columns);
     }
   });
 }
+
+// The first few rows of each block of a matrix, side by side so that they are read at full speed.
+class Rows {
+ public:
+  Rows(const Blocks& blocks, Matrix matrix, const Index* rows, const Index* columns) {
+    size_t length = 0;
+    const auto both_ways = [&](auto act) {
+      blocks.each(matrix, [&](Index i, Index j, const double* block) {
+        act(i, j, block, blocks.sizes[j], 1);
+        if (i != j) act(j, i, block, 1, blocks.sizes[j]);
+      });
+    };
+    both_ways(
+        [&](Index i, Index j, const double*, Index, Index) { length += rows[i] * columns[j]; });
+    values_.reserve(length), parts_.reserve(blocks.sizes.size() + 2 * blocks.a.size());
+    both_ways([&](Index i, Index j, const double* block, Index down, Index across) {
+      parts_.push_back(
+          {int(blocks.starts[i]), int(blocks.starts[j]), int(rows[i]), int(columns[j])});
+      for (Index m = 0; m < rows[i]; ++m) {
+        for (Index n = 0; n < columns[j]; ++n) values_.push_back(block[m * down + n * across]);
+      }
+    });
+  }
+
+  // Subtracts these rows times x from y.
+  FOSLS_EACH_ISA void subtract(const double* x, double* y) const {
+    const double* row = values_.data();
+    for (const auto [top, left, rows, columns] : parts_) {
+      for (int m = 0; m < rows; ++m, row += columns) y[top + m] -= dot(row, x + left, columns);
+    }
+  }
+
+ private:
+  struct Part {
+    int top, left, rows, columns;
+  };
+  std::vector<Part> parts_;
+  std::vector<double> values_;
+};
 
 }  // namespace fosls

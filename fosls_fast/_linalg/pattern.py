@@ -58,7 +58,7 @@ class Pattern:
         """The products [k, N] of a matrix with x [k, N]."""
         if extension() is None:
             return (self.sparse(matrix) @ x.T).T
-        return self.blocks.multiply(matrix, self.sizes, self.sizes, x)
+        return self.blocks.multiply(matrix, self.sizes, x)
 
     def sparse(self, matrix: Matrix) -> Any:
         """A matrix as SciPy holds it."""
@@ -92,7 +92,7 @@ class Pattern:
     def supernodes(self) -> Any:
         """The structure of the factor, in minimum degree order."""
         count = len(self.sizes)
-        small = self.sizes.sum() <= DENSE or count < 4
+        small = self.sizes.sum() <= DENSE or len(self.a) < 4
         rank = np.arange(count) if small else _minimum_degree(count, self.a, self.b)
         return extension().Supernodes(self.blocks, rank)
 

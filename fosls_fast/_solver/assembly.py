@@ -34,6 +34,7 @@ def add_faces(basis: Basis, stiffness: Stiffness, matrix: Array) -> None:
     basis.watch()
     far.add_products(far, pattern, matrix, penalty[faces], outer, outer)
     near.add_products(far, pattern, matrix, -penalty[faces], inner[:, faces], -outer)
+    stiffness.boxes.assemble(stiffness.weights, pattern, matrix)
     if len(basis.general):
         # Functions that depend on the others have next to no size. This keeps their pivots apart.
         usual = basis.inside.sums(stiffness.tensors.values.max(0)) * basis.space.degrees**2

@@ -62,8 +62,12 @@ def choose(cells: Cells, free: float) -> tuple[Indices, Indices]:
         enough = error < SETTINGS.aim * (1 if spent > free else SETTINGS.spare)
         far = spent > SETTINGS.growth[d - 1] * now + free and error < total / 2
         low, high = (low, middle) if enough or far else (middle, high)
-    best = np.empty(count, np.intp)
-    for some in [rows] if step == 1 else np.array_split(order, step):
+    # A cell stays as it is if it can drop no degree, and the least step costs more than its error.
+    costs = work(cells.plain, cells.degrees[:, None] + np.arange(2), d)
+    live = math.exp(high) * cells.errors.sum(1) > np.minimum(costs[:, 0], costs[:, 1] - costs[:, 0])
+    live = np.flatnonzero(live | (np.isfinite(cells.exposure) & (cells.degrees > 2)))
+    best = np.full(count, SETTINGS.most_drop)
+    for some in [rows] if step == 1 else np.split(live, range(SAMPLE, len(live), SAMPLE)):
         left, cost = (left, cost) if step == 1 else _predict(cells.some(some))
         best[some] = (cost + math.exp(high) * left).argmin(1)
     pieces, changes = _candidates(d)
@@ -88,7 +92,8 @@ def _predict(cells: Cells) -> tuple[Array, Array]:
     each = np.where(
         dropped & np.isinf(cells.exposure)[:, None], np.inf, work(cells.plain, degrees, d)
     )
-    return left.reshape(count, -1), (many[..., None] * each[:, None]).reshape(count, -1)
+    shape = count, len(pieces) * len(changes)
+    return left.reshape(shape), (many[..., None] * each[:, None]).reshape(shape)
 
 
 def _shares_left(cells: Cells, n: Array, q: Indices) -> Array:

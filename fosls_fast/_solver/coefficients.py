@@ -79,9 +79,12 @@ class Sampled:
 
 
 class Coefficients:
-    """Those of a problem. Unless Λ is `isotropic`, its d eigenvectors follow its eigenvalues."""
+    """Those of a problem. Unless Λ is `isotropic`, its d eigenvectors follow its eigenvalues.
 
-    def __init__(self, problem: Problem, scales: Scales, isotropic: bool) -> None:
+    If they are `stepwise`, none varies within a cell.
+    """
+
+    def __init__(self, problem: Problem, scales: Scales, isotropic: bool, stepwise: bool) -> None:
         self.problem, self.offset, self.unit = problem, scales.offset, scales.strongest
         media, d, self.isotropic = problem.media, problem.dimension, isotropic
         conditions = [problem.boundary[side] for side in problem.domain.sides]
@@ -90,6 +93,7 @@ class Coefficients:
         where = _at(problem.domain.bounds[0][None].copy(), t, self.offset), self.offset
         laws, rows = [medium.conductivity for medium in media], 1 if isotropic else d + d * d
         self.law = Coefficient(laws, _law_kind, self._law, rows, *where)
+        self.uniform = (self.law.kinds == CONSTANT) | stepwise  # Λ on each cell, by region
         self.source = Coefficient([m.source for m in media], _kind, self._source, 1, *where)
         self.walls = Coefficient(conditions, _wall_kind, self._wall, 3, *where)
         if t is not None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
-from .._linalg import Cholesky, Matrix, TwoLevel
+from .._linalg import Cholesky, Matrix, Multigrid, TwoLevel, extension
 from .._problems.geometry.records import Array, Indices, Mask
 from .assembly import mass_matrix
 from .form import Conduction, Form
@@ -99,25 +100,39 @@ class Factors:
             raise Exhausted("the conductivities or sizes differ too widely for float64") from None
 
 
-def _levels(form: Form, solves: float) -> list[Cholesky]:
+def dear(form: Form) -> bool:
+    """Whether iterating might cost less than the whole factorisation."""
+    return extension() is not None and (_vast(form) or form.cholesky.flops > SETTINGS.direct_flops)
+
+
+def _vast(form: Form) -> bool:
+    return len(form.degrees) > SETTINGS.ordered_cells[form.problem.dimension - 1]
+
+
+def _levels(form: Form, solves: float) -> list[Any]:
     """The whole factorisation, or the two parts of `TwoLevel` if those are cheaper."""
-    whole, basis = form.cholesky, form.basis
-    if whole.flops < SETTINGS.direct_flops or solves == math.inf:
-        return [whole]
-    # The low degrees are as high as memory allows, since lower ones cost iterations.
-    limits = 8 * basis.pattern.length, SETTINGS.factor_bytes / 3, math.inf
-    for degrees, limit in zip(((form.degrees + 1).clip(4) // 2, 1, 0), limits, strict=True):
-        low = Cholesky(basis.pattern, basis.space.with_degrees(form.degrees.clip(0, degrees)).sizes)
-        if low.bytes < limit:
+    basis, pattern = form.basis, form.basis.pattern
+    if solves == math.inf or not dear(form):
+        return [form.cholesky]
+    clusters = functools.partial(Cholesky, sizes=basis.space.with_degrees(form.degrees).sizes)
+    if _vast(form):
+        return [Multigrid(pattern), clusters(basis.clusters)]
+    # Higher degrees in the low level save a few iterations, so it may cost as much as a few.
+    for degree in 3, 2, 1, 0:
+        degrees = np.minimum((form.degrees + 1) // 2, degree)
+        low = Cholesky(pattern, basis.space.with_degrees(degrees).sizes)
+        if (
+            low.flops < SETTINGS.low_flops * solves * pattern.length
+            and low.bytes < 2 * pattern.length
+        ):
             break
-    parts = [low, Cholesky(basis.clusters, whole.sizes)]
+    whole, parts = form.cholesky, [low, clusters(basis.clusters)]
 
-    def cost(levels: list[Cholesky], passes: float, more: int) -> float:
-        size = sum(level.bytes for level in levels)
-        read = SETTINGS.byte_flops * solves * passes * (2 * size + more)
-        return sum(level.flops for level in levels) + read
+    def cost(levels: list[Cholesky], passes: float, more: float) -> float:
+        read = SETTINGS.byte_flops * (2 * sum(level.bytes for level in levels) + more)
+        return sum(level.flops for level in levels) + solves * passes * read
 
-    cheaper = cost(parts, SETTINGS.iterations, 12 * basis.pattern.length) < cost([whole], 1, 0)
+    cheaper = cost(parts, SETTINGS.iterations, 8 * pattern.length) < cost([whole], 1, 0)
     return parts if cheaper or whole.bytes > SETTINGS.factor_bytes / solves**0.5 else [whole]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from .._linalg import Cholesky
 from .._problems.geometry.records import Array, Indices
 from .._spaces.basis import Basis
 from .assembly import add_faces, cell_matrix, mass_matrix
-from .coefficients import CONSTANT, NONLINEAR, Coefficients, Sampled
+from .coefficients import NONLINEAR, Coefficients, Sampled
 from .limits import require_room
 from .settings import SETTINGS
 from .stiffness import Jets, Stiffness, Stress, Tensors, parallel_part, stiffness, trace_constants
@@ -63,7 +64,7 @@ class Conduction:
         """The stress of the part that the cap leaves out, given the sweeps' `extra`."""
         if self.parallel is None or not self.drives(g):
             return extra
-        pairs = zip(self.parallel.stress(jets, g), self.theta, strict=True)
+        pairs = zip(self.parallel.stress(jets, g), self.theta, strict=False)
         return Stress(*(part * theta / (1 - theta) for part, theta in pairs))
 
 
@@ -82,7 +83,7 @@ class Form:
         self.source = Sampled(coefficients.source, self._regions, lambda: basis.inside.x)
         self.conditions = Sampled(coefficients.walls, sides, lambda: basis.near.x[self.walls])
         self.fixed = coefficients.fixed[sides]
-        self.uniform = coefficients.law.kinds[basis.space.mesh.regions] == CONSTANT
+        self.uniform = coefficients.uniform[basis.space.mesh.regions]
         self.nonlinear_law = coefficients.law.kind == NONLINEAR
         self._linear: dict[float, Conduction] = {}  # by cap
 
@@ -104,7 +105,8 @@ class Form:
 
     def jets(self, functions: Array) -> Jets:
         basis = self.basis
-        return basis.inside.jets(functions), basis.near.jets(functions), basis.far.jets(functions)
+        inside, near, far = (own.jets(functions) for own in (basis.inside, basis.near, basis.far))
+        return Jets(inside, near, far, functions)
 
     @functools.cached_property
     def capacity(self) -> Array:
@@ -137,17 +139,16 @@ class Form:
         return (each * self.basis.volumes)[self.basis.cell_of] if constant else None
 
     @functools.cached_property
-    def _law(self) -> Sampled:
+    def _law(self) -> Callable[..., Array]:
         """At the points of all three tables; on faces just within the cell, as Λ may jump."""
-        basis = self.basis
-
-        def points() -> Array:
-            step = 4 * self.problem.layout.tol * basis.normals.T
-            far = basis.far.x + step[: len(basis.far.w)]
-            return np.concatenate([basis.inside.x, basis.near.x - step, far])
-
-        cells = np.concatenate([basis.inside.cells, basis.near.cells, basis.far.cells])
-        return Sampled(self.coefficients.law, basis.space.mesh.regions[cells], points)
+        basis, law, regions = self.basis, self.coefficients.law, self.basis.space.mesh.regions
+        cells = [table.cells for table in (basis.inside, basis.near, basis.far)]
+        if self.uniform.all():
+            values = Sampled(law, regions, lambda: basis.inside.x[basis.last_points])()
+            return lambda: np.hstack([values.take(own, 1) for own in cells])
+        step = 4 * self.problem.layout.tol * basis.normals.T
+        x = basis.inside.x, basis.near.x - step, basis.far.x + step[: len(basis.far.w)]
+        return Sampled(law, regions[np.concatenate(cells)], lambda: np.concatenate(x))
 
     def conduction(
         self, t: float | None, jets: Jets | None, like: Conduction | None = None
@@ -155,7 +156,7 @@ class Form:
         """The form at a time and a state. One `like` it lends its penalties, which are costly."""
         if self.nonlinear_law:
             assert jets is not None
-            return self._conduction(self._law(t, np.concatenate([p[0, 0] for p in jets])), like)
+            return self._conduction(self._law(t, np.concatenate([p[0, 0] for p in jets[:3]])), like)
         if self.cap not in self._linear:
             self._linear[self.cap] = self._conduction(self._law(), None)
         return self._linear[self.cap]
@@ -223,9 +224,8 @@ class Form:
         near[:, 0], far[:, 0] = inflow, -inflow[:, : far.shape[2]]
         if data is not None:
             near[:, 0, self.walls] += data.q - data.h * jets[1][:, 0, self.walls]
-        return (
-            basis.inside.integrate(inside) + basis.near.integrate(near) + basis.far.integrate(far)
-        )
+        faces = basis.near.integrate(near) + basis.far.integrate(far) - stress.boxes
+        return basis.inside.integrate(inside) + faces
 
     def inflows(self, jets: Jets, stress: Stress, data: Data) -> Array:
         """The heat [k, sides] that enters through each side."""
@@ -261,9 +261,7 @@ class Form:
 
     def cell_tensors(self, conduction: Conduction) -> tuple[Array, bool]:
         """A Λ [C, d, d] for each cell, and whether that is the whole law."""
-        inside, tensors = self.basis.inside, conduction.capped.tensors
-        last = np.empty(len(self.basis.volumes), np.intp)  # at a corner, the point nearest to it
-        last[inside.owners] = inside.firsts[1:] - 1
+        inside, tensors, last = self.basis.inside, conduction.capped.tensors, self.basis.last_points
         matrices = tensors.matrices(last).transpose(2, 0, 1)
         if tensors.vectors is None:
             matrices = matrices * np.eye(inside.x.shape[1])

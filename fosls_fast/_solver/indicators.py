@@ -20,21 +20,20 @@ def energies(solution: Approximation, functions: Array, dropped: Mask) -> Array:
     or well-conducting cell that has next to no energy of its own.
     """
     form, stiffness = solution.form, solution.conduction.capped
-    basis, faces = form.basis, len(form.basis.far.w)
-    density, jumps = np.zeros(len(basis.inside.w)), np.zeros(len(basis.near.w))
+    basis, (near, far) = form.basis, form.basis.faces.cells
+    walls = basis.near.owners[len(basis.far.owners) :]
+    density, jumps = np.zeros(len(basis.inside.w)), np.zeros(len(near) + len(walls))
     for some in basis.batches(functions):
-        inside, near = basis.inside.jets(some), basis.near.values(some)
+        inside = basis.inside.jets(some)
         density += np.einsum("kap,kap->p", inside[:, 1:], stiffness.tensors.times(inside[:, 1:]))
         if solution.shift:
             density += solution.shift * form.capacity * (inside[:, 0] ** 2).sum(0)
-        near[:, :faces] -= basis.far.values(some)
-        jumps += (near**2).sum(0)
-    jumps *= stiffness.penalty(0.0)
+        jumps += stiffness.jumps(basis, some)[1]
     tails = np.bincount(basis.cell_of, (functions**2).sum(0) * dropped) + 1e-300
-    own, other = tails[basis.near.cells[:faces]], tails[basis.far.cells]
-    beyond = jumps[:faces] * other / (own + other)
-    jumps[:faces] -= beyond
-    return (basis.inside.sums(density) + basis.near.sums(jumps) + basis.far.sums(beyond)).clip(0)
+    beyond = jumps[: len(far)] * (tails[far] / (tails[near] + tails[far]))
+    jumps[: len(far)] -= beyond
+    cells, parts = np.concatenate([near, walls, far]), np.concatenate([jumps, beyond])
+    return (basis.inside.sums(density) + np.bincount(cells, parts, len(tails))).clip(0)
 
 
 def quadrature_error(
@@ -90,19 +89,21 @@ def jump_errors(solution: Approximation, z: Array) -> Array:
     """What the jumps of u cost each cell in the functional whose dual solution is z.
 
     A cell that is far longer than its neighbour has the same jump there at any degree, so no gap
-    shows it. Closing a jump takes an energy of about λ ∮ [u]² over the size of the smaller cell.
+    shows it. Closing a jump takes an energy of about λ ∮ [u]² over the size of the smaller cell,
+    of which the penalty has counted only a part.
     """
-    basis, tensors = solution.form.basis, solution.conduction.capped.tensors
-    near, far, count = basis.near, basis.far, len(basis.volumes)
-    if basis.space.dimension == 1 or not len(far.w):
+    basis, stiffness = solution.form.basis, solution.conduction.capped
+    faces, count = basis.faces, len(basis.volumes)
+    if basis.space.dimension == 1 or not len(faces.areas):
         return np.zeros(count)
-    both, least, faces = np.vstack([solution.functions, z]), np.empty(count), basis.faces
-    least[basis.inside.owners] = tensors.values[:, basis.inside.firsts[:-1]].min(0)
-    jumps = near.values(both)[:, : len(far.w)] - far.values(both)
-    scales = abs(jumps).max(1, keepdims=True).clip(1e-300)
-    norms = scales * np.sqrt(np.add.reduceat((jumps / scales) ** 2 * far.w, far.firsts[:-1], 1))
-    sizes = np.maximum(faces.widths, faces.depths.min(0))
-    errors = SETTINGS.unseen * least[faces.cells].min(0) * norms.prod(0) / sizes
+    least = stiffness.tensors.values[:, basis.last_points].min(0)[faces.cells].min(0)
+    penalties = np.concatenate(
+        [stiffness.penalty(0.0)[basis.far.firsts[:-1]], stiffness.weights[0]]
+    )
+    errors = SETTINGS.unseen * least / np.maximum(faces.widths, faces.depths.min(0)) - penalties
+    both = np.vstack([solution.functions, z])
+    units = abs(both).max(1, keepdims=True).clip(1e-300)
+    errors = errors.clip(0) * (units * stiffness.jumps(basis, both / units)[0] ** 0.5).prod(0)
     larger = basis.space.mesh.extents.max(1)[faces.cells].argmax(0)
     return np.bincount(np.choose(larger, faces.cells), errors, count).astype(float)
 
@@ -113,8 +114,7 @@ def laggards(basis: Basis) -> tuple[Indices, Indices]:
     The thin cell holds the other to its own resolution, yet has next to no energy to show for it.
     """
     faces, space = basis.faces, basis.space
-    along = faces.normals < 0.8
-    spacings = (space.mesh.extents[faces.cells] * along).max(2) / space.degrees[faces.cells]
+    spacings = (space.mesh.extents[faces.cells] * faces.along).max(2) / space.degrees[faces.cells]
     lagging = (faces.depths < SETTINGS.thin * faces.depths[::-1]) & (spacings >= spacings[::-1])
     lagging &= faces.depths < SETTINGS.thin * faces.widths
     return faces.cells[lagging], faces.cells[::-1][lagging]

@@ -113,14 +113,17 @@ class Scheme:
 
     def _form(self, space: Space, orders: Indices, cap: float) -> Form:
         d = self.problem.dimension
-        points = orders ** (d - 1) @ (orders + 3 * d)
+        # If a box holds nothing but products of slopes, one point fewer is exact.
+        inner = orders - (self.problem.duration is None and self.isotropic and not self.varying)
+        uniform = self._coefficients.uniform[space.mesh.regions] & self.isotropic
+        points = (inner**d + 3 * d * orders ** (d - 1) * ~(uniform & space.plain)).sum()
         require_room(POINT_BYTES * int(points), SETTINGS.table_bytes, "the tables")
-        quadrature = Quadrature(space, orders, self.problem.periodic, self.deadline)
+        quadrature = Quadrature(space, orders, self.problem.periodic, self.deadline, inner, uniform)
         return Form(self._coefficients, Basis(quadrature, self.isotropic), cap)
 
     @cached_property
     def _coefficients(self) -> Coefficients:
-        return Coefficients(self.problem, self.scales, self.isotropic)
+        return Coefficients(self.problem, self.scales, self.isotropic, not self.varying)
 
     def _orders(self, degrees: Indices) -> Indices:
         """Gauss points an axis. Even numbers keep off a cell's centre, where a field may vanish."""

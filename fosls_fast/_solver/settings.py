@@ -10,7 +10,7 @@ class Settings:
     """Tuples hold a value for each of one, two and three dimensions."""
 
     # The form.
-    penalty: float = 2.0  # times the least that is stable; at 2 the form holds 30% of the energy
+    penalty: float = 1.3  # times a bound on the least that is stable; more costs accuracy
     least_trace: float = 0.1  # of a box's constant for a uniform Λ; a floor on measured ones
     probe_degree: tuple[int, ...] = (1, 9, 6)  # that can follow a field, for choosing the cap
     least_order: tuple[int, ...] = (14, 8, 6)  # Gauss points that see what the survey left in a box
@@ -45,10 +45,13 @@ class Settings:
     # The linear solve.
     direct_flops: float = 3e9  # of a factorisation; below this, iterating could save little
     byte_flops: float = 2.5  # that take as long as reading a byte
-    iterations: int = 10  # of conjugate gradients, as a rule
+    ordered_cells: tuple[float, ...] = (1e9, 4e5, 3e4)  # more take multigrid, with no elimination
+    low_flops: float = 20.0  # of the low level's factor, for each solve and entry of the matrix
+    iterations: int = 16  # of conjugate gradients, as a rule
     most_iterations: int = 150  # after which the whole matrix is factored after all
     solves: int = 10  # with one matrix of a transient, as a rule
-    dual: float = 0.02  # the reduction asked of the dual problem, which only gives weights
+    gap: float = 0.02  # the reduction asked of a coarse solution's error, from the fine one's
+    dual: float = 0.07  # likewise of the dual problem, which only gives weights
 
     # The estimate.
     parity_degree: int = 5  # from here the coarse space is two lower, since symmetry may idle one

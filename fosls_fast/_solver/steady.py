@@ -11,9 +11,8 @@ import numpy as np
 
 from .._problems.geometry.records import Array
 from .._results.polynomials import Window
-from .._spaces.table import Points, Table
 from .approximation import Approximation, Drift, variation
-from .factors import Factors, assemble
+from .factors import Factors, assemble, dear
 from .form import Conduction, Data, Form
 from .limits import Diverged
 from .settings import SETTINGS
@@ -54,31 +53,30 @@ def steady(form: Form, accuracy: float, size: float, like: Window | None) -> App
     """
     basis, nonlinear = form.basis, form.problem.nonlinear
     u = np.zeros((1, basis.space.size))
-    if like is not None and (nonlinear or form.cholesky.flops > SETTINGS.direct_flops):
-        # Each cell lies within one of the earlier space's.
-        earlier, points = like.shapes.space, basis.inside.points
-        owners = earlier.mesh.locate(points.x[basis.inside.firsts[:-1] + points.counts // 2])
-        table = Table(earlier, Points(owners, points.counts, points.x, points.w))
-        u = basis.project(table.values(like.shapes.u)) * form.active
+    if like is not None and (nonlinear or dear(form)):
+        u = basis.transfer(like.shapes.space, like.shapes.u) * form.active
     state = State.of(form, u, None)
     factors = _factor(form, state)
     for cells in factors.floating if not u.any() else ():
         u[:, basis.space.starts[cells]] = -form.offset
         state = State.of(form, u, None, state)
     extra, changes = None, []
+    # The truncation of a finer solution only has to show its gap to that.
+    rough = like is not None and like.shapes.space is basis.space and factors.iterated
     while True:
         before = state.u
         if nonlinear:
             state, factors = _newton(form, state, factors, extra, accuracy)
         else:
-            change = factors.solve(state.residual(form, extra), error=accuracy * size)
+            reduction = SETTINGS.gap if rough else accuracy * (1 if size else 10)
+            change = factors.solve(state.residual(form, extra), reduction, accuracy * size)
             if form.norm(change) > 30 * ROUNDING * form.norm(state.u):
                 state = State.of(form, state.u + change, None, state)
         changes.append(form.norm(state.u - before))
         size, count = variation(form, state.u), len(changes)
         if state.conduction.parallel is None:
             slow = count > 2 and changes[-1] > changes[-2] / 2
-            if nonlinear or slow or (count > 1 and changes[-1] <= accuracy * size):
+            if nonlinear or rough or slow or (count > 1 and changes[-1] <= accuracy * size):
                 return _result(form, state, factors, extra, None)
             continue
         # Sweeps first remove what varies along the field, and then only what the space cannot hold.
@@ -199,17 +197,14 @@ def _result(
     drift: Drift | None,
 ) -> Approximation:
     _, jets, conduction, data, _ = state
-    made, crossing = (
-        form.basis.inside.w * data.f,
-        state.stress(extra).inflow()[0] * (form.basis.sides >= 0),
-    )
+    stress = conduction.capped.stress(jets._replace(functions=0 * state.u), data.g)  # at points
+    made = form.basis.inside.w * data.f
+    crossing = stress.plus(extra).inflow()[0] * (form.basis.sides >= 0)
     crossing[form.walls] += data.q - data.h * jets[1][0, 0, form.walls]
     crossing *= form.basis.near.w
     net, moved = made.sum() + crossing[form.walls].sum(), abs(made).sum() + abs(crossing).sum()
-    stress, (tensors, exact) = (
-        state.stress(conduction.missing(extra, jets, data.g)),
-        form.cell_tensors(conduction),
-    )
+    stress = stress.plus(conduction.missing(extra, jets, data.g))
+    tensors, exact = form.cell_tensors(conduction)
     corrections = None if exact else form.corrections(tensors, jets, stress)
     inflows, imbalance = form.inflows(jets, stress, data), (form.unit * net, form.unit * moved)
     # What is left over is the rounding of u times the penalties of Dirichlet walls: it is theirs.

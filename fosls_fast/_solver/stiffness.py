@@ -12,7 +12,7 @@ thinner cell do not inflate (Ern, Stephansen and Zunino, IMA J. Numer. Anal. 29,
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +21,17 @@ from .._linalg import root
 from .._problems.geometry.records import Array, Indices, Mask
 from .._problems.geometry.rules import groups
 from .._spaces.basis import Basis
+from .._spaces.boxes import BoxFaces
 from .settings import SETTINGS
 
-Jets = tuple[Array, Array, Array]  # [k, 1 + r, P] inside the cells, and near and far on the faces
+
+class Jets(NamedTuple):
+    """[k, 1 + r, P] inside the cells and on both sides of the faces, of `functions` [k, N]."""
+
+    inside: Array
+    near: Array
+    far: Array
+    functions: Array
 
 
 class Tensors(NamedTuple):
@@ -58,6 +66,7 @@ class Stress(NamedTuple):
     inside: Array  # σ, [k, d, P]
     near: Array  # [k, 1 + r, P]: this side's share of F, and then [u] ω Λn
     far: Array
+    boxes: Array | float = 0.0  # [k, N]: the part of the faces with no points, integrated already
 
     def plus(self, other: Stress | None) -> Stress:
         return self if other is None else Stress(*map(np.add, self, other))
@@ -76,6 +85,8 @@ class Stiffness:
     tensors: Tensors
     conormals: tuple[Array, Array]
     penalties: tuple[Array, Array]
+    boxes: BoxFaces
+    weights: Array  # of those
 
     def penalty(self, h: Array | float) -> Array:
         """Σ π at the points of `near`, plus h on the walls."""
@@ -86,7 +97,7 @@ class Stiffness:
 
     def stress(self, jets: Jets, g: Array | float = 0.0) -> Stress:
         """The stress of functions, for Dirichlet values g at the walls' points."""
-        inside, near, far = jets
+        inside, near, far, functions = jets
         jump, faces = near[:, 0].copy(), far.shape[2]
         jump[:, :faces] -= far[:, 0]
         jump[:, faces:] -= g
@@ -96,7 +107,20 @@ class Stiffness:
             side[:, 0] = (conormal * own[:, 1:]).sum(1) - penalty * across
             side[:, 1:] = across[:, None] * conormal
             sides.append(side)
-        return Stress(self.tensors.times(inside[:, 1:]), *sides)
+        boxes = self.boxes.apply(self.weights, functions)
+        return Stress(self.tensors.times(inside[:, 1:]), sides[0], sides[1], boxes)
+
+    def jumps(self, basis: Basis, functions: Array) -> tuple[Array, Array]:
+        """∮ [u]² [k, F] on each of the basis's faces, and ∮ π [u]² [F + walls] summed over k."""
+        near, far, count = basis.near, basis.far, len(basis.far.owners)
+        jumps = near.values(functions)
+        jumps[:, : len(far.w)] -= far.values(functions)
+        jumps *= jumps * near.w
+        squares = np.add.reduceat(jumps, near.firsts[:-1], 1)[:, :count]
+        energies = np.add.reduceat(jumps.sum(0) * self.penalty(0.0), near.firsts[:-1])
+        bare = self.boxes.jumps(self.weights, functions)
+        parts = energies[:count], self.weights[0] * bare.sum(0), energies[count:]
+        return np.hstack([squares, bare]), np.concatenate(parts)
 
 
 def stiffness(
@@ -111,13 +135,19 @@ def stiffness(
         conormal, normal = _conormal(basis, own)
         conormals.append(conormal)
         gammas.append(trace * normal)
-    share = gammas[1] / (gammas[0][:faces] + gammas[1])
-    near, far = (
-        np.concatenate([share, 1.0 * fixed]),
-        gammas[0][:faces] / (gammas[0][:faces] + gammas[1]),
-    )
+    total = gammas[0][:faces] + gammas[1]
+    near, far = np.concatenate([gammas[1] / total, 1.0 * fixed]), gammas[0][:faces] / total
     penalties = SETTINGS.penalty * near**2 * gammas[0], SETTINGS.penalty * far**2 * gammas[1]
-    return Stiffness(tensors[0], (near * conormals[0], far * conormals[1]), penalties)
+
+    boxes, space = basis.boxes, basis.space
+    scaled = tensors[0].values[0, basis.last_points[boxes.cells]]
+    scaled *= space.mesh.frames[boxes.cells, boxes.axes, boxes.axes]
+    gamma = scaled * (space.degrees * (space.degrees + 1) / 2)[boxes.cells]
+    omega = gamma[::-1] / gamma.sum(0)
+    weights = np.vstack([SETTINGS.penalty * omega[0] * gamma[0], omega * scaled])
+    return Stiffness(
+        tensors[0], (near * conormals[0], far * conormals[1]), penalties, boxes, weights
+    )
 
 
 def parallel_part(
@@ -133,7 +163,12 @@ def parallel_part(
         weight = (conormal * basis.normals[:, : len(total)]).sum(0) / total
         conormals.append(weight * vector)
         penalties.append(penalty * normal / total)
-    return Stiffness(parts[0], (conormals[0], conormals[1]), (penalties[0], penalties[1]))
+    return replace(
+        whole,
+        tensors=parts[0],
+        conormals=(conormals[0], conormals[1]),
+        penalties=(penalties[0], penalties[1]),
+    )
 
 
 def _conormal(basis: Basis, tensors: Tensors) -> tuple[Array, Array]:

@@ -14,20 +14,22 @@ from typing import NamedTuple
 import numpy as np
 
 from .._linalg import Pattern, triangle
-from .._problems.geometry.records import Array, Indices
+from .._problems.geometry.records import Array, Indices, Mask
 from .._problems.geometry.rules import ragged
+from .boxes import BoxFaces
 from .quadrature import Quadrature
+from .space import Space
 from .table import BLOCK, Points, Table
 
 RIDGE = 1e-9  # a function that the earlier ones explain to this share is left unnormalised
-SLENDER = 2.5  # lower saves iterations, and makes the clusters larger
+SLENDER = 4.0  # lower saves iterations, and makes the clusters larger
 
 
 class Faces(NamedTuple):
-    """The F faces between cells. Their sizes are those of the cells' boxes, and so only rough."""
+    """The F faces between cells, those with points first. Sizes are of boxes, so only rough."""
 
     cells: Indices  # [2, F], near and far
-    normals: Array  # [F, d], without their signs
+    along: Mask  # [F, d]: the axes that run more along a face than across it
     depths: Array  # [2, F]: of each cell, across the face
     widths: Array
     lengths: Array
@@ -71,6 +73,18 @@ class Basis:
     def far(self) -> Table:
         return self._on_faces(self.quadrature.surfaces.far)
 
+    @functools.cached_property
+    def last_points(self) -> Indices:
+        """One of the points inside each cell; at a corner, the nearest to it."""
+        last = np.empty(len(self.volumes), np.intp)
+        last[self.inside.owners] = self.inside.firsts[1:] - 1
+        return last
+
+    @property
+    def boxes(self) -> BoxFaces:
+        """The faces that are in neither table."""
+        return self.quadrature.surfaces.boxes
+
     @property
     def normals(self) -> Array:
         """[d, P] at the points of `near`."""
@@ -84,15 +98,14 @@ class Basis:
 
     @functools.cached_property
     def faces(self) -> Faces:
-        cells = np.stack([self.near.owners[: len(self.far.owners)], self.far.owners])
-        normals, sizes = (
-            abs(self.normals[:, self.far.firsts[:-1]].T),
-            2 * self.space.mesh.extents[cells],
-        )
+        boxes, rows, extents = self.boxes, self.far.firsts[:-1], self.space.mesh.extents
+        cells = np.hstack([[self.near.owners[: len(rows)], self.far.owners], boxes.cells])
+        normals = np.vstack([abs(self.normals[:, rows].T), np.eye(extents.shape[1])[boxes.axes]])
+        sizes = 2 * extents[cells]
         shared, along = sizes.min(0), normals < 0.8
         widths, lengths = shared.min(1, where=along, initial=np.inf), (shared * along).max(1)
-        areas = np.add.reduceat(self.far.w, self.far.firsts[:-1]) if len(self.far.w) else widths
-        return Faces(cells, normals, (sizes * normals).sum(2), widths, lengths, areas)
+        areas = np.concatenate([np.add.reduceat(self.far.w, rows), boxes.areas])
+        return Faces(cells, along, (sizes * normals).sum(2), widths, lengths, areas)
 
     @functools.cached_property
     def wall_slopes(self) -> Array:
@@ -124,6 +137,15 @@ class Basis:
     def project(self, values: Array) -> Array:
         """The functions [k, N] that are nearest to values [k, P] at the points inside."""
         return self.inside.integrate(values[:, None]) / self.volumes[self.cell_of]
+
+    def transfer(self, space: Space, coefficients: Array) -> Array:
+        """The functions nearest to some of a space whose cells each hold whole ones of this."""
+        if space is self.space:
+            return self._transform(self._r, coefficients)
+        points = self.inside.points
+        owners = space.mesh.locate(points.x[self.inside.firsts[:-1] + points.counts // 2])
+        table = Table(space, Points(owners, points.counts, points.x, points.w))
+        return self.project(table.values(coefficients))
 
     def to_space(self, functions: Array) -> Array:
         """Unknowns [..., N] as the space's coefficients."""

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._linalg import extension
 from .._problems.geometry import Facet
 from .._problems.geometry.records import Array, Indices, Mask
 from .._problems.geometry.rules import gauss, tensor_rule
+from .boxes import BoxFaces
 from .space import DEEPEST, Space
 from .table import Points
 
@@ -30,6 +32,7 @@ class Surfaces(NamedTuple):
     far: Points
     normals: Array  # [d, P], out of the near cell
     sides: Indices  # of the domain, by row; between two cells, a periodic one
+    boxes: BoxFaces  # the faces that have no row
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +49,22 @@ class _Rule:
 
 
 class Quadrature:
-    """Rules as good as `orders` [C] Gauss points an axis, for the `cells` and their `surfaces`."""
+    """Rules as good as `orders` [C] Gauss points an axis, for the `cells` and their `surfaces`.
+
+    Whole boxes may have other `inner` orders, and a face between two `uniform` ones has no points.
+    """
 
     def __init__(
-        self, space: Space, orders: Indices, periodic: Sequence[int], watch: Callable[[], None]
+        self,
+        space: Space,
+        orders: Indices,
+        periodic: Sequence[int],
+        watch: Callable[[], None],
+        inner: Indices | None = None,
+        uniform: Mask | bool = False,
     ) -> None:
+        self._inner = orders if inner is None else inner
+        self._uniform = space.plain & uniform & (extension() is not None)
         self.space, self.mesh, self.orders, self.watch = space, space.mesh, orders, watch
         self.layout, self.periodic = space.mesh.layout, periodic
         self.plain = space.plain
@@ -61,7 +75,7 @@ class Quadrature:
         """A row for each plain cell, and then for each other one."""
         tree, cells = self.mesh.tree, np.flatnonzero(self.plain)
         lo, hi = tree.lo[self.mesh.leaves[cells]], tree.hi[self.mesh.leaves[cells]]
-        boxes = _tensor_rules(cells, lo, hi, self.orders[cells], self.space.dimension)
+        boxes = _tensor_rules(cells, lo, hi, self._inner[cells], self.space.dimension)
         return _joined(boxes, [*map(self._inside, np.flatnonzero(~self.plain).tolist())])
 
     def _order(self, *cells: int) -> int:
@@ -118,6 +132,11 @@ class Quadrature:
             rules += self._within(leaf)
         rules = [self._crowded(rule) for rule in rules]
 
+        bare = simple & ~wraps
+        bare[bare] = self._uniform[first[a[bare]]] & self._uniform[first[b[bare]]]
+        boxes = BoxFaces(self.space, first[[a[bare], b[bare]]], axis[bare], lo[bare], hi[bare])
+        simple &= ~bare
+
         # The flat faces of whole boxes: between two, on a leaf outside, and on the bounding box.
         ends = np.stack([tree.lo, tree.hi])
         outer = (ends == ends[:, :1]) & easy[:, None]
@@ -157,7 +176,7 @@ class Quadrature:
                 normals[:, : len(far.w)] > 0.5
             )
             far = far._replace(x=np.where(across.T, tree.lo[0], far.x))
-        return Surfaces(near, far, normals, sides)
+        return Surfaces(near, far, normals, sides, boxes)
 
     def _pieces(self, leaf: int) -> Iterator[tuple[int, int]]:
         """The region and the first cell of each piece of a leaf."""

@@ -51,17 +51,19 @@ class Table:
 
     def jets(self, functions: Array) -> Array:
         """[k, 1 + r, P] for functions [k, N]."""
-        if not functions.any():
+        if not (len(self.w) and functions.any()):
             r = self.space.dimension if self._normals is None else 1
             return np.zeros((len(functions), 1 + r, len(self.w)))
         return self._kernel.jets(functions, True)
 
     def values(self, functions: Array) -> Array:
         """[k, P]."""
-        return self._kernel.jets(functions, False)[:, 0]
+        return self._kernel.jets(functions, False)[:, 0] if len(self.w) else functions[:, :0]
 
     def integrate(self, integrand: Array) -> Array:
         """∫ integrand·jet [k, N] for each function's jet. It may be [k, 1, P], for values alone."""
+        if not len(self.w):
+            return np.zeros((len(integrand), self.space.size))
         return self._kernel.integrate(integrand, self.w)
 
     def sums(self, density: Array) -> Array:
@@ -88,6 +90,8 @@ class Table:
         u is of this table and v of the `other`, whose rows match its first ones. `right` needs a
         `value`, `tensor` is [r², P] or a scalar [1, P], and `rows` chooses some of them.
         """
+        if not len(other.w):
+            return
         places = pattern.place(self.owners[: len(other.owners)], other.owners)
         terms = [None if term is None else term * other.w for term in (value, left, right, tensor)]
         places = places if rows is None else np.where(rows, places, -1)

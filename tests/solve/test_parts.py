@@ -195,6 +195,39 @@ def test_two_level_iteration_agrees_with_the_factors_on_slender_cells(wall, monk
         assert iterated.iterated and not direct.iterated
 
 
+def test_multigrid_on_an_image_agrees_with_the_factors_and_balances_heat(monkeypatch):
+    pixels = np.random.default_rng(0).choice([1.0, 50.0], (9, 10, 11))
+    law = ff.Gridded([np.linspace(0, 1, n + 1) for n in pixels.shape], pixels, "cells")
+    walls = {"xmin": ff.Robin(3, 1), "xmax": ff.Robin(2, 0), "rest": ff.Neumann(0)}
+    form = forms(ff.Diffusion(ff.Box([0] * 3, [1] * 3), law, boundary=walls), 1e-2)[2]
+    direct = steady(form, 1e-12, 0.0, None)
+    monkeypatch.setattr(factors, "SETTINGS", replace(ITERATED, ordered_cells=(0, 0, 0)))
+    cycled = steady(form, 1e-6, 0.0, None)
+    assert cycled.factors.iterated and form.norm(cycled.functions - direct.functions) < 1e-6
+    assert abs(cycled.inflows.sum()) < 1e-12 * abs(cycled.inflows).sum()
+
+
+@pytest.mark.parametrize("d", [1, 2, 3])
+def test_faces_between_boxes_in_closed_form_are_what_quadrature_gives(d):
+    rng = np.random.default_rng(d)
+    part = ff.Material(ff.Box([0.5] * d, [1] * d), 70.0)
+    problem = ff.Diffusion(ff.Box([0] * d, [1] * d), 1, boundary=WALL, materials=[part])
+    solver, found = forms(problem)[0], []
+    tree = random_tree(rng, d, 20).conform(*problem.layout.surfaces, 1e-14)
+    space = solver.mesher.space(tree, rng.integers(1, 7, len(tree.axes)))
+    u = rng.normal(size=(2, space.size))
+    for native in (True, False):
+        with compiled(native):
+            form = solver.scheme.form(replace(solver.first_plan(0), space=space))
+            conduction, jets = form.conduction(None, None), form.jets(u)
+            assert (len(form.basis.boxes) > 0) == native
+            squares, energies = conduction.capped.jumps(form.basis, u)
+            residual = form.residual(jets, conduction.capped.stress(jets), None)
+            found.append([conduction.matrix, residual, np.sort(squares), np.sort(energies)])
+    for closed, summed in zip(*found, strict=True):
+        assert np.allclose(closed, summed, atol=1e-12 * abs(summed).max(), rtol=0)
+
+
 def test_the_estimate_blames_the_corner_that_spoils_the_rest():
     shape = ff.Polygon([(0, 0), (1, 0), (1, 1), (-1, 1), (-1, -1), (0, -1)])
     _, space, *pair = forms(ff.Diffusion(shape, 1, 1, boundary=ff.Dirichlet(0)), 1e-1)

@@ -155,12 +155,17 @@ class Layout:
 
     def sides_at(self, x: Array, axes: Indices, ways: Array) -> Indices:
         """The same index for points well within flat walls, with normals `ways` along `axes`."""
-        if not isinstance(self.domain, Box):
+        parts, d = self.domain.partition, self.domain.dimension
+        if not all(isinstance(node.shape, Block) for node in self.domain.tree):
             return self.locate_boundary(x)[0]
-        faces = np.array(
-            [self.domain.sides.index(name) for name in self.domain.tree[0].shape.names]
-        )
-        return faces[2 * axes + (ways > 0)]
+        scene, owners = parts.scene, np.zeros(len(x), np.intp)
+        if len(scene.shapes) > 1:
+            owners = scene.across(x, np.eye(d)[axes])[2]
+            at = x[np.arange(len(x)), axes]
+            ways = 2 * at - (scene.lo + scene.hi)[owners, axes]
+        index = {side: k for k, side in enumerate(self.domain.sides)}
+        faces = np.array([[index.get(name, -1) for name in names] for names in scene.names])
+        return faces[owners, 2 * axes + (ways > 0)]
 
     def clearance(self, point: Array) -> float:
         """In 2-D, the distance from a vertex to all but the straight pieces that end at it."""
