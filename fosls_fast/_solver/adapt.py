@@ -6,6 +6,7 @@ the end of the last, so refining one repeats that one alone.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,8 +18,7 @@ from .._physics.corners import Corners
 from .._physics.guard import guarded
 from .._physics.scales import Scales
 from .._physics.solvability import require_zero_sum
-from .._physics.survey import Survey, data_of
-from .._problems.geometry.records import Array
+from .._physics.survey import Survey, Tracks, data_of
 from .._problems.problems import Problem
 from .._results.polynomials import Polynomials, Window
 from .._results.solution import NotConverged, Solution
@@ -85,13 +85,11 @@ class Solver:
             if amplitudes is not None and scheme.varying:  # a switch may have moved
                 span = survey.times[0], survey.times[-1]
                 survey = Survey.of(problem, self.tol, self.scales, span, deadline)
-            integrator = scheme.integrator(
-                replace(plan, survey=survey), found[-1] if found else None
-            )
+            form, before = scheme.form(plan), found[-1] if found else None
+            integrator = scheme.integrator(replace(plan, survey=survey), form, before)
             same = np.array_equal(survey.jumps, plan.survey.jumps)
             if isinstance(integrator, Stepping) and report.stepped and same:
                 integrator = replace(integrator, steps=amplitudes)
-            form = scheme.form(plan)
             found.append(integrator(form, plan.accuracy, self.sizes.least, report.window).window)
         return Polynomials(tuple(found), self.scales.offset)
 
@@ -111,13 +109,20 @@ class Solver:
         return Mesher(layout, corners, self.tol, isotropic, self.deadline, effort)
 
     @cached_property
-    def edges(self) -> Array:
-        """Of the windows. Only data that move, or a front that may, need more than one."""
-        duration, nonlinear = self.problem.duration, self.problem.nonlinear
-        if duration is None or (self.survey.separable and not nonlinear):
-            return np.array([0.0, duration or 0.0])
-        count = SETTINGS.windows[not self.survey.separable]
-        return windows(duration, self.scheme.earliest, count, nonlinear)
+    def _surveys(self) -> list[Survey]:
+        """Of each window. Only data that move far, or a front that may, need more than one."""
+        problem, found, (least, most) = self.problem, [self.survey], SETTINGS.windows
+        if problem.duration is None or (self.survey.separable and not problem.nonlinear):
+            return found
+        count = least if problem.nonlinear else 2
+        while True:
+            edges = windows(problem.duration, self.scheme.earliest, count, problem.nonlinear)
+            spans = itertools.pairwise(edges)
+            each = (Survey.of(problem, self.tol, self.scales, s, self.deadline) for s in spans)
+            found = [*(itertools.takewhile(lambda s: s.separable, each) if count < most else each)]
+            if len(found) == len(edges) - 1:
+                return found
+            count *= 2
 
     @property
     def sizes(self) -> Sizes:
@@ -128,9 +133,15 @@ class Solver:
         survey, mesher = self._surveys[i], self.mesher
         if i == 0:
             plain = self.problem.duration is None and not any(data_of(self.problem))
-            return self.scheme.plan(survey, mesher.first(survey.boxes, cornered=plain))
+            return self.scheme.plan(survey, mesher.first(survey, cornered=plain))
+        if len(survey.tracks.times):  # those of earlier windows have left a trail
+            bounds, parts = self.problem.domain.bounds, self._surveys[: i + 1]
+            diffusivity = np.ptp(bounds, axis=0).min() ** 2 / self.scales.diffusion_time
+            tracks = Tracks.joined([part.tracks for part in parts], self.problem.dimension)
+            trail = replace(survey, tracks=tracks.spread(survey.times[0], diffusivity))
+            return replace(self.plans[i - 1], survey=survey, space=mesher.first(trail))
         last, allowed = self.plans[i - 1], SETTINGS.merging * self.tol * self.sizes.least
-        space = coarsen(mesher, last.space, self.reports[i - 1].tails, allowed, survey.boxes)
+        space = coarsen(mesher, last.space, self.reports[i - 1].tails, allowed, survey)
         return replace(last, survey=survey, space=space)
 
     def _converge(self, i: int, flux: bool) -> None:
@@ -219,15 +230,17 @@ class Solver:
 
     def _compare(self, i: int, plan: Plan) -> tuple[Report, Estimate]:
         scheme, size = self.scheme, self.sizes.least if self.reports else 0.0
-        integrator = scheme.integrator(plan, self.reports[i - 1].window if i else None)
+        form = scheme.form(plan)
+        integrator = scheme.integrator(plan, form, self.reports[i - 1].window if i else None)
         like = self.reports[i].window if i < len(self.reports) else None
-        fine = integrator(scheme.form(plan), plan.accuracy, size, like)
-        # The coarse solution takes longer steps or other shifts, so the gap shows their errors too.
-        if isinstance(integrator, Modal):
-            integrator = replace(integrator, highest=SETTINGS.highest_shift[1])
         stepped = isinstance(integrator, Stepping)
-        accuracy = plan.accuracy * (SETTINGS.coarse_steps if stepped else 1)
-        coarse = integrator(scheme.coarse(fine.form), accuracy, size, fine.window)
+        if isinstance(integrator, Modal):
+            coarse = integrator(scheme.coarse(form), plan.accuracy, size, None)
+            fine = replace(integrator, coarse=coarse)(form, plan.accuracy, size, None)
+        else:  # the coarse solution takes longer steps, so the gap shows their errors too
+            fine = integrator(form, plan.accuracy, size, like)
+            accuracy = plan.accuracy * (SETTINGS.coarse_steps if stepped else 1)
+            coarse = integrator(scheme.coarse(fine.form), accuracy, size, fine.window)
 
         sample = Sample.of(plan.survey, self.problem.duration, self.scales)
         moments = [report.moments for report in self.reports]
@@ -241,36 +254,11 @@ class Solver:
 
     @property
     def _count(self) -> int:
-        return len(self.edges) - 1
+        return len(self._surveys)
 
     def _sizes(self, moments: list[Moments]) -> Sizes:
-        return Sizes.of(
-            moments, self.scales, 0.0 if len(moments) == self._count else self._expected
-        )
-
-    @cached_property
-    def _surveys(self) -> list[Survey]:
-        if self._count == 1:
-            return [self.survey]
-        spans = zip(self.edges, self.edges[1:], strict=False)
-        return [Survey.of(self.problem, self.tol, self.scales, s, self.deadline) for s in spans]
-
-    @cached_property
-    def _expected(self) -> Array | float:
-        """What u is taken to vary by until all windows are known.
-
-        The heat of a moving source piles up, so its first windows would be held to far too small a
-        u. A rough pass through all of them tells the size.
-        """
-        if self.survey.separable or self.problem.nonlinear:
-            return SETTINGS.expected * self.scales.spread
-        moments, before, scheme = [], None, self.scheme
-        for survey in self._surveys:
-            plan = scheme.plan(survey, self.mesher.first(survey.boxes))
-            rough = scheme.integrator(plan, before)(scheme.form(plan), SETTINGS.rough, 0.0, None)
-            moments.append(Moments.of(rough, Sample.of(survey, self.problem.duration, self.scales)))
-            before = rough.window
-        return SETTINGS.previewed * Sizes.of(moments, self.scales).variations
+        expected = SETTINGS.expected * self.scales.spread * (len(moments) < self._count)
+        return Sizes.of(moments, self.scales, expected)
 
     def _excess(self, report: Report) -> float:
         """A window's error over its part of `tol`, which goes by its weights and their number."""

@@ -40,6 +40,7 @@ class Approximation:
     imbalance: tuple[float, float] = (0.0, 0.0)  # heat that is left over, and that moves in all
     drift: Drift | None = None
     driven: bool = False  # see `Conduction.drives`
+    unsettled: float = 0.0  # the relative error that more modes would remove
 
     def at(self, times: Array | None) -> Array:
         """The functions' weights [m, k]."""
@@ -75,8 +76,12 @@ class Integrator(Protocol):
 
 
 def norms(form: Form, weights: Array, functions: Array) -> Array:
-    """The RMS of each mix `weights @ functions`, without forming them."""
-    rows = weights @ triangle((functions * np.sqrt(form.basis.shares)).T).T
+    """The RMS of each mix `weights @ functions`. If they are many, they are not formed."""
+    roots = np.sqrt(form.basis.shares)
+    if len(weights) < 4 * len(functions):
+        rows = weights @ functions * roots
+    else:
+        rows = weights @ triangle((functions * roots).T).T
     largest = abs(rows).max(initial=0) or 1.0
     return largest * np.linalg.norm(rows / largest, axis=1)
 

@@ -29,7 +29,7 @@ def assemble(form: Form, conduction: Conduction, h: Array, absorption: Array | N
     return Matrix(matrix, conduction.matrix)
 
 
-def shifted(form: Form, matrix: Matrix, diagonal: Array, solves: int) -> Factors:
+def shifted(form: Form, matrix: Matrix, diagonal: Array, solves: float) -> Factors:
     """The factors of a matrix plus blocks on its diagonal."""
     return Factors(form, matrix._replace(diagonal=matrix.diagonal + diagonal), None, solves)
 

@@ -1,157 +1,118 @@
-"""The rational Krylov space of (A + sM)⁻¹ M, for shifts s that span the rates that matter.
+"""A few functions on which M u' + A u = b is projected: a rational Krylov space.
 
-See Ruhe, Linear Algebra Appl. 58, 1984. The basis is orthonormal in A + sM for the least shift. M
+See Ruhe, Linear Algebra Appl. 58, 1984. The basis is orthonormal in A + sM for one low shift. M
 is then the matrix to diagonalise, and its rounding falls on the fastest modes, which follow their
 loads whatever their rates. In a basis orthonormal in M it would fall on the slowest.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-
 import numpy as np
 
 from .._problems.geometry.records import Array
-from .approximation import variation
-from .form import Form
-from .limits import Exhausted
+from .factors import Factors, assemble, shifted
+from .form import Conduction, Data, Form
+from .limits import Exhausted, require_room
 from .settings import SETTINGS
-
-Solve = Callable[[Array, float], Array]  # (A + sM)⁻¹ of loads, with this reduction of the error
 
 
 class Krylov:
-    """A `basis` [m, N], its `images` under A + sM, and its `masses` [m, m].
+    """A `basis` [m, N] that is orthonormal in A + `shift`·M, and its `images` under that.
 
-    A is `apply`, and `factor` gives the solve for a shift: one of `shifts`, or a higher one.
+    The rounding of the matrix is held to this `accuracy`. Each factor may serve so many `solves`.
     """
 
     def __init__(
         self,
         form: Form,
-        apply: Callable[[Array], Array],
-        factor: Callable[[float], Solve],
-        shifts: Sequence[float],
+        conduction: Conduction,
+        h: Array,
+        shift: float,
+        accuracy: float,
+        solves: float,
     ) -> None:
-        self.form, self.apply, self.factor, self.shift = form, apply, factor, shifts[0]
-        self.shifts = [(shift, factor(shift)) for shift in shifts]
-        self.basis, self.images = np.empty((2, 0, form.basis.space.size))
-        self.masses = np.empty((0, 0))
+        self.form, self.stiffness, self.shift, self.solves = form, conduction.capped, shift, solves
+        self.matrix, self.factors = assemble(form, conduction, h, None), dict[float, Factors]()
+        self._free = Data(np.zeros(len(form.basis.inside.w)), 0 * h, 0 * h, h)
+        # The matrix is quicker to apply than the form, but its rounding may swamp the slow rates.
+        constants = form.basis.pattern.offsets[: len(form.basis.volumes)]
+        fastest = (self.matrix.diagonal[constants] / form.mass_matrix[constants]).max()
+        self._rounded = SETTINGS.matrix_rounding * fastest > accuracy * shift
+        most = min(SETTINGS.most_krylov, size := len(form.active))
+        # Room for all there may be, which takes no memory until it is used.
+        self._vectors, self._grams = np.empty((2, most, size)), np.empty((2, most, most))
+        self._use(0)
 
-    def modes(
-        self, u: Array, loads: Array, rise: float, shortest: float, span: float, accuracy: float
-    ) -> tuple[Array, Array]:
-        """Rates [m] and shapes [m, N] that hold u under the first load, and the response to others.
+    def _use(self, count: int) -> None:
+        """`masses` and `squares` are the Gram matrices in M, and in the mean over the domain."""
+        self.basis, self.images = self._vectors[:, :count]
+        self.masses, self.squares = self._grams[:, :count, :count]
 
-        Those take a time `rise` to come on. The space grows until the responses stop changing, at
-        times from `shortest` to `span`. The shapes are orthonormal in M.
-        """
-        form, one = self.form, np.zeros_like(u)
-        one[:, form.basis.space.starts] = 1.0
-        # The space is that of the change from u. With u itself in it, it would be no Krylov space.
-        ends = np.vstack([loads[:1] - self.apply(u), loads[1:], form.mass(u), form.mass(one)])
-        heavy = math.sqrt(ends[-1] @ one[0])  # the norm in M of a function of RMS 1
+    def apply(self, functions: Array) -> Array:
+        """A times functions [k, N]."""
+        form = self.form
+        if not self._rounded:
+            return form.basis.pattern.multiply(self.matrix, functions) * form.active
+        parts = map(form.jets, form.basis.batches(functions))
+        loads = [form.residual(jets, self.stiffness.stress(jets), self._free) for jets in parts]
+        return -np.vstack(loads) * form.active
 
-        def start(shift: float, solve: Solve) -> Array:
-            """The first vectors, in units of what is negligible."""
-            first = solve(ends[:-2], accuracy)
-            sizes = [max(variation(form, u + first[0]), form.norm(first[0]))]
-            sizes += [form.norm(first[1:])] if len(first) > 1 else []
-            least = SETTINGS.deflation * accuracy * min(filter(None, sizes), default=1.0)
-            first[1:] /= max(shift * rise, 1.0)
-            return first / max(least, 1e-13 * max(form.norm(u), form.norm(first)))
+    def factor(self, shift: float) -> Factors:
+        """Of A + sM."""
+        self.form.basis.watch()
+        if shift not in self.factors:
+            sizes = [own.bytes for own in self.factors.values()]
+            require_room(sum(sizes + sizes[:1]), SETTINGS.factor_bytes, "the factors")
+            diagonal = shift * self.form.mass_matrix
+            self.factors[shift] = shifted(self.form, self.matrix, diagonal, self.solves)
+        return self.factors[shift]
 
-        fronts = [start(*pair) for pair in self.shifts]
-        # Before `shortest` an error counts in the mean over time, and less and less on its own.
-        times = np.geomspace(SETTINGS.first_instants * shortest, span, 32)[:, None]
-        early = (times[:, 0] / shortest).clip(max=1)
-        needed = np.maximum(early**1.25, 0.2 * np.sqrt(early * min(shortest / span, 1)))
-        before, squares = np.empty((len(loads), len(times), 0)), np.empty((0, 0))
-        for count in range(SETTINGS.most_krylov):
-            counts = np.cumsum([len(front) for front in fronts])[:-1]
-            fronts = np.split(self._extend(np.vstack(fronts)), counts)
-            rates, modes = self._eigenpairs()
-            parts, z = ends @ self.basis.T @ modes, (times * rates).clip(1e-300)
-            now = parts[:-2, None] * (-np.expm1(-z) / z * times)  # [loads, times, m]
-            late = now[0, times[:, 0] >= min(shortest, span / 2)]
-            square = ends[-2] @ u[0] + ((late + 2 * parts[-2]) * late).sum(1).mean()
-            level = (ends[-1] @ u[0] + (late @ parts[-1]).mean()) / heavy
-            spread = max(square - level**2, 1e-14 * square, 1e-300) / heavy**2
-            now, squares = now @ modes.T, _bordered(squares, self.basis, form.basis.shares)
-            change = now.copy()
-            change[..., : before.shape[2]] -= before
-            change[1:] *= times / np.maximum(times, rise)
-            changes, sizes = ((part @ squares * part).sum((0, 2)) for part in (change, now[1:]))
-            errors = np.sqrt(abs(changes) / sizes.clip(spread)) * needed / SETTINGS.lag
-            if (error := errors.max()) <= accuracy:
-                break
-            before = now
-            for i, (shift, solve) in enumerate(self.shifts):
-                form.basis.watch()
-                # Times 4, as in Chebyshev's recurrence, so that sizes stay true. Later vectors
-                # count for less, so their solves may be less exact.
-                if len(front := self._principal(fronts[i])):
-                    front = solve(4 * shift * form.mass(front), min(accuracy / error, 0.03))
-                fronts[i] = front
-            # Errors at times beyond the reach of the shifts fall slowly.
-            if (
-                count % 3 == 2
-                and count > 3
-                and times[errors.argmax(), 0] * self.shifts[-1][0] < 0.3
-            ):
-                shift = SETTINGS.shift_ratio[0] * self.shifts[-1][0]
-                self.shifts.append((shift, self.factor(shift)))
-                fronts.append(start(*self.shifts[-1]))
-        if error > accuracy / SETTINGS.iteration / 2:  # short of that, the gap will show it
-            raise Exhausted("the transient has too many modes")
-        # With the constant among the test functions, the heat balances.
-        for more in u / (form.norm(u) or 1.0), one:
-            self._extend(more * 1e13)
-        rates, modes = self._eigenpairs()
-        return rates, modes.T @ self.basis
-
-    def _eigenpairs(self) -> tuple[Array, Array]:
-        """The rates, and the modes as columns of weights of the basis."""
+    def eigenpairs(self) -> tuple[Array, Array]:
+        """The rates, and the modes as columns of weights of the basis, orthonormal in M."""
         values, vectors = np.linalg.eigh(self.masses)
         values = values.clip(1e-16 * values.max(initial=0))
         return (1 / values - self.shift).clip(0), vectors / np.sqrt(values)
 
-    def _principal(self, vectors: Array) -> Array:
-        """Those orthogonal mixes of some vectors whose RMS is above 1."""
-        gram = vectors * self.form.basis.shares @ vectors.T
-        if len(vectors) < 2:
-            return vectors[gram.ravel() > 1]
-        squares, mix = np.linalg.eigh(gram)
-        return mix[:, squares > max(1, 1e-14 * squares[-1])].T @ vectors
+    def absorb(self, loads: dict[float, Array]) -> Array:
+        """Add (A + sM)⁻¹ of loads [k, N] for each of their shifts s, and return what is new."""
+        factors, old = [*map(self.factor, loads)], len(self.basis)
+        pairs = zip(factors, loads.values(), strict=True)
+        vectors, images = np.vstack([own.solve(b, SETTINGS.inner) for own, b in pairs]), None
+        if not (self._rounded or any(own.iterated for own in factors)):
+            images = np.vstack([*loads.values()]) * self.form.active
+            if (more := np.repeat([*loads], [*map(len, loads.values())]) - self.shift).any():
+                images -= more[:, None] * self.form.mass(vectors)
+        self.extend(vectors, images)
+        return self.basis[old:]
 
-    def _extend(self, vectors: Array) -> Array:
-        """Add what is new in some vectors, if its RMS is above 1. Returns their new parts."""
-        new = vectors - vectors @ self.images.T @ self.basis
-        if not len(vectors := self._principal(new)):
-            return new
-        images = self.apply(vectors) + self.shift * self.form.mass(vectors)
-        sizes = np.sqrt(abs(np.einsum("kn,kn->k", vectors, images))).clip(1e-150)
+    def extend(self, vectors: Array, images: Array | None = None) -> None:
+        """Add what is new in some vectors [k, N], whose images may be known. Both are spoilt."""
+        form, old, largest = self.form, len(self.basis), abs(vectors).max(1, keepdims=True)
+        for part in (vectors,) if images is None else (vectors, images):
+            part /= np.where(largest, largest, 1.0)
         # Twice is enough for orthogonality. What the second time would halve is only rounding.
-        known = vectors @ self.images.T
-        vectors, images = vectors - known @ self.basis, images - known @ self.images
-        gram = vectors @ images.T / sizes / sizes[:, None]
-        real = gram.diagonal() > 0.5
-        squares, mix = np.linalg.eigh(gram * real * real[:, None])
-        mix = (mix[:, squares > 1e-4] / np.sqrt(squares[squares > 1e-4])).T / sizes
-        self.basis = np.vstack([self.basis, mix @ vectors])
-        self.images = np.vstack([self.images, mix @ images])
-        self.masses = _border(self.masses, self.basis @ self.form.mass(mix @ vectors).T)
-        return new
-
-
-def _bordered(gram: Array, basis: Array, weights: Array) -> Array:
-    """The Gram matrix of a basis, given that of its first vectors."""
-    return _border(gram, basis @ (basis[len(gram) :] * weights).T)
-
-
-def _border(matrix: Array, columns: Array) -> Array:
-    """A symmetric matrix with more columns."""
-    old, grown = len(matrix), np.empty((len(columns),) * 2)
-    grown[:old, :old], grown[:, old:], grown[old:] = matrix, columns, columns.T
-    return grown
+        for least, enough in (1e-26, 1e-7), (0.25, 0.0):
+            if not vectors.any():
+                return
+            if images is None or not enough:
+                images = self.apply(vectors) + self.shift * form.mass(vectors)
+            sizes = np.sqrt(abs(np.einsum("kn,kn->k", vectors, images))).clip(1e-150)
+            known = vectors @ self.images.T
+            vectors -= known @ self.basis
+            images -= known @ self.images
+            squares, mix = np.linalg.eigh(vectors @ images.T / sizes / sizes[:, None])
+            kept = squares > max(least, 1e-15 * squares[-1])
+            mix = (mix[:, kept] / np.sqrt(squares[kept])).T / sizes
+            vectors = mix @ vectors
+            if squares[0] > enough:
+                break
+        if old + len(mix) > self._vectors.shape[1]:
+            raise Exhausted("the transient has too many modes")
+        self._use(old + len(mix))
+        self.basis[old:], self.images[old:] = vectors, mix @ images
+        for gram, own in (
+            (self.masses, form.mass(vectors)),
+            (self.squares, vectors * form.basis.shares),
+        ):
+            gram[old:] = own @ self.basis.T
+            gram[:, old:] = gram[old:].T.copy()

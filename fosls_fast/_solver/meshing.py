@@ -11,6 +11,7 @@ import numpy as np
 
 from .._physics.corners import HAIR, Chain, Corners
 from .._physics.exponents import isotropic_axes
+from .._physics.survey import Survey
 from .._problems.geometry import Layout
 from .._problems.geometry.records import Array, Indices, Mask
 from .._problems.geometry.shapes import Round
@@ -34,7 +35,7 @@ class Mesher:
     effort: float = 1.0  # the work of an unknown, over that in a steady problem
     at_corners: bool = True  # whether corners may get their own functions
 
-    def first(self, boxes: Array, cornered: bool = False) -> Space:
+    def first(self, survey: Survey, cornered: bool = False) -> Space:
         """A space on `base` that is also cut along the survey's boxes.
 
         If all error is known to arise at corners, it is `cornered`: graded to meet `tol` at once,
@@ -43,7 +44,7 @@ class Mesher:
         d = self.layout.domain.dimension
         if cornered and d == 2 and (space := self._cornered()) is not None:
             return space
-        mesh = Mesh.of(self.layout, self.cut(self.base, boxes), self.watch)
+        mesh = Mesh.of(self.layout, self.cut(self.base, survey), self.watch)
         space = self._on(mesh, np.full(len(mesh), 2))
         degrees = np.arange(2, SETTINGS.most_degree[d - 1] + 1)
         works = work(space.plain, degrees[None], d).sum(0)
@@ -52,6 +53,9 @@ class Mesher:
             2 if d == 1 else 1 / self.effort**0.5
         )
         cheap |= (works <= SETTINGS.first_work + works[0]) & (degrees <= self.degree)
+        if len(survey.tracks.times):  # with many modes, a second round is dear
+            needed = 3 - SETTINGS.track_degrees * math.log10(self.tol)
+            cheap |= (works <= SETTINGS.track_work) & (degrees <= round(needed))
         return space.with_degrees(np.full(len(mesh), degrees[cheap].max()))
 
     def _cornered(self) -> Space | None:
@@ -97,16 +101,18 @@ class Mesher:
         mesh = Mesh.of(self.layout, tree := self._squared(tree), self.watch)
         return self._on(mesh, tree.inherit(degrees)[mesh.leaves])
 
-    def cut(self, tree: Tree, boxes: Array) -> Tree:
-        """A tree cut along some boxes, with the cells at enriched corners kept in shape.
+    def cut(self, tree: Tree, survey: Survey) -> Tree:
+        """A tree cut along the survey's boxes, with the cells at enriched corners kept in shape.
 
         The survey may find one break twice, a hair apart, which must not leave a sliver.
         """
-        if not len(boxes):
-            return tree
-        tree = self._towards(tree, boxes)
-        hair = min(HAIR, SETTINGS.hair * self.tol) * np.ptp(self.layout.domain.bounds, axis=0)
-        return self._squared(tree.conform(boxes[:, 0], boxes[:, 1], self.layout.tol, hair))
+        boxes, (lo, hi, widths, _), tol = survey.boxes, survey.tracks, self.layout.tol
+        if len(boxes):
+            hair = min(HAIR, SETTINGS.hair * self.tol) * np.ptp(self.layout.domain.bounds, axis=0)
+            tree = self._towards(tree, boxes).conform(boxes[:, 0], boxes[:, 1], tol, hair)
+        if len(widths):
+            tree = tree.fit(lo, hi, SETTINGS.track[lo.shape[1] - 1] * widths)
+        return self._squared(tree)
 
     def _towards(self, tree: Tree, boxes: Array) -> Tree:
         """Graded towards a few small features on walls, whose cuts would else cross the domain."""

@@ -1,31 +1,28 @@
 """A linear transient as a few decaying modes, each of which is exact in time.
 
-M u' + A u = Σ g_r(t) b_r is projected on a Krylov space from the initial state and the b_r. A and M
-are symmetric, so the small system falls apart into real modes.
+M u' + A u = Σ g_r(t) b_r is projected on a few functions. A and M are symmetric, so the small
+system falls apart into real modes. The functions grow by (A + sM)⁻¹ of the residual, at those times
+when the solution is still changing, and with a shift s near the rate at which u moves then.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._physics.survey import Survey
-from .._problems.geometry.records import Array, Indices
-from .._problems.geometry.rules import gauss
+from .._problems.geometry.records import Array
 from .._results.polynomials import Window
-from .._spaces.amplitudes import Amplitudes, Modes
+from .._spaces.amplitudes import Modes
 from .approximation import Approximation
-from .factors import Factors, assemble, shifted
-from .form import Data, Form
-from .krylov import Krylov, Solve
-from .limits import require_room
+from .form import Form
+from .krylov import Krylov
+from .limits import Exhausted
 from .settings import SETTINGS
-
-ORDER = 7  # Gauss points on each slab of the survey
+from .signals import Signals
+from .trials import Trials
 
 
 def initial_state(form: Form, start: Callable[[Array], Array]) -> Array:
@@ -42,131 +39,141 @@ def initial_state(form: Form, start: Callable[[Array], Array]) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Modal:
-    """An `Integrator` over the survey's span, from u - offset = start(x).
+    """An `Integrator` over the span of the signals, from u - offset = start(x).
 
-    Times from `shortest` after the start, or after a change in the data, must be right.
+    It is judged at its `trials`. Given the `coarse` solution, it takes other shifts, so that the
+    gap shows their errors too; or, for data that move, it starts from that solution.
     """
 
-    survey: Survey
+    signals: Signals
     start: Callable[[Array], Array]
-    shortest: float
-    highest: float = SETTINGS.highest_shift[0]  # over `shortest`
+    trials: Trials
+    coarse: Approximation | None = None
 
     def __call__(
         self, form: Form, accuracy: float, size: float, like: Window | None
     ) -> Approximation:
-        data, powers = self._separated(form, accuracy)
-        conduction, h = form.conduction(None, None), data[0].h
-        zero = form.jets(np.zeros((1, form.basis.space.size)))
-        stresses = [conduction.capped.stress(zero, part.g) for part in data]
-        loads = np.vstack(
-            [form.residual(zero, s, part) for s, part in zip(stresses, data, strict=True)]
-        )
-        free = Data(0 * data[0].f, 0 * h, 0 * h, h)
-        matrix, mass = assemble(form, conduction, h, None), form.mass_matrix
-        shifts, factors = self._shifts(form), list[Factors]()
-        # The matrix is quicker to apply than the form, but its rounding may swamp the slow rates.
-        constants = form.basis.pattern.offsets[: len(form.basis.volumes)]
-        fastest = (matrix.diagonal[constants] / mass[constants]).max()
-        rounded = SETTINGS.matrix_rounding * fastest * self._span > min(accuracy, 1e-8)
-
-        def apply(functions: Array) -> Array:
-            if not rounded:
-                return form.basis.pattern.multiply(matrix, functions)
-            parts = map(form.jets, form.basis.batches(functions))
-            return -np.vstack([form.residual(j, conduction.capped.stress(j), free) for j in parts])
-
-        def solve(shift: float, own: Factors, loads: Array, reduction: float) -> Array:
-            found = change = own.solve(loads, reduction)
-            size = math.inf
-            while rounded and size / 2 > (size := form.norm(change)) > reduction * form.norm(found):
-                change = own.solve(loads - apply(found) - shift * form.mass(found), 0.03)
-                found = found + change
-            return found
-
-        def factor(shift: float) -> Solve:
-            size = sum(own.bytes for own in [*factors, *factors[:1]])
-            require_room(size, SETTINGS.factor_bytes, "the factors")
-            factors.append(shifted(form, matrix, shift * mass, SETTINGS.solves * len(loads)))
-            return partial(solve, shift, factors[-1])
-
-        u, widths = initial_state(form, self.start), np.diff(self.survey.times)
-        ends = np.stack([powers[:, 0], powers.sum(1)]) - powers[0, 0]
-        strengths = np.sqrt(widths @ (ends**2).mean(0) / widths.sum())
-        strengths = np.maximum(strengths, 1e-3 * abs(powers).sum(1).max(0))
-        space = Krylov(form, apply, factor, shifts.tolist())
-        # The first load is the whole of them at the start, and the others are the changes since.
-        scaled = np.vstack([powers[0, 0] @ loads, (loads * strengths[:, None])[1:]])
-        rise = 0.0 if len(self.survey.jumps) else widths.min()
-        rates, shapes = space.modes(u, scaled, rise, self.shortest, self._span, accuracy)
+        conduction, u = form.conduction(None, None), initial_state(form, self.start)
+        loads, inflows, h = self.signals.loads(form, conduction.capped)
+        shifts = self.trials.shifts(_price(form) > SETTINGS.dear_factor, self.coarse is None)
+        direct = self.trials.moving and form.cholesky.bytes < SETTINGS.factor_bytes / 2
+        solves = math.inf if direct else SETTINGS.solves * len(loads)
+        space = Krylov(form, conduction, h, shifts[0], min(accuracy, 1e-8), solves)
+        unsettled = self._grow(space, shifts, u, loads, SETTINGS.modal * accuracy, size)
+        # The space is that of the change from u. With the constant in it too, the heat balances.
+        for more in u.copy(), _one(form):
+            space.extend(more)
+        rates, mixes = space.eigenpairs()
+        functions = np.zeros((len(loads) + len(rates), u.shape[1]))
+        shapes = np.matmul(mixes.T, space.basis, out=functions[len(loads) :])
         modes = Modes(rates, loads @ shapes.T, (form.mass(u) @ shapes.T)[0])
 
         tensors, exact = form.cell_tensors(conduction)
-        inflows = [form.inflows(zero, s, part) for s, part in zip(stresses, data, strict=True)]
-        inflows.append(shapes @ form.inflow_weights(conduction.capped, h).T)
-        corrections = [np.zeros((len(data), tensors.shape[1], shapes.shape[1]))]
+        corrections = [np.zeros((len(loads), tensors.shape[1], shapes.shape[1]))]
         for jets in map(form.jets, () if exact else form.basis.batches(shapes)):
             corrections.append(form.corrections(tensors, jets, conduction.capped.stress(jets)))
         return Approximation(
             form,
             conduction,
-            factors[0],
-            shifts[0],
-            np.vstack([0 * loads, shapes]),
+            space.factor(space.shift),
+            space.shift,
+            functions,
             tensors,
             None if exact else np.concatenate(corrections),
-            np.vstack(inflows),
-            Amplitudes(self.survey.times, powers, modes),
+            np.vstack([inflows, shapes @ form.inflow_weights(conduction.capped, h).T]),
+            replace(self.signals.amplitudes, modes=modes),
+            unsettled=unsettled,
         )
 
-    @cached_property
-    def _span(self) -> float:
-        return float(self.survey.times[-1] - self.survey.times[0])
-
-    def _shifts(self, form: Form) -> Array:
-        """Even in the logarithm of the rates that matter; sparser where factors are dear."""
-        low, high = 3 / self._span, self.highest / self.shortest
-        dear = form.cholesky.flops > SETTINGS.dear_factor * form.cholesky.bytes
-        count = 1 + math.ceil(math.log(high / low, SETTINGS.shift_ratio[dear]) - 0.5)
-        return np.geomspace(low, high, max(count, 1))
-
-    def _separated(self, form: Form, accuracy: float) -> tuple[list[Data], Array]:
-        """The data as patterns, the first constant, and the powers of their signals on each slab.
-
-        Snapshots give the patterns, and each signal is read at one telling point (discrete
-        empirical interpolation: Drmač and Gugercin, SIAM J. Sci. Comput. 38, 2016).
-        """
-        from scipy.linalg import qr
-
-        edges, known = self.survey.times, self.survey.snapshots
-        base = form.data(edges[0] + self._span * 0.4142135623730951)
-        patterns, signals = [base], [np.ones((len(edges) - 1, ORDER, 1))]
-        if not self.survey.changing:
-            return patterns, signals[0][:, :1]
-        times = np.r_[known, edges[0] + self._span * gauss(4 + len(known))[0]]
-        snapshots = [form.data(t) for t in times.tolist()]
-        nodes = edges[:-1, None] + np.diff(edges)[:, None] * gauss(ORDER)[0]
-
-        def read(part: int, points: Indices) -> Array:
-            where, when = np.tile(points, nodes.size), nodes.ravel().repeat(len(points))
-            values = (form.conditions if part else form.source)(when, 0.0, where)[max(part - 1, 0)]
-            return values.reshape(*nodes.shape, -1) - base[part][points]
-
-        for part in range(3):
-            values = np.array([snapshot[part] for snapshot in snapshots])
-            if not (changes := values - base[part]).any():
-                continue
-            _, sizes, right = np.linalg.svd(changes, full_matrices=False)
-            noise = 1e-14 * np.linalg.norm(values + (form.offset if part == 1 else 0))
-            if len(right := right[sizes > max(0.3 * accuracy * sizes[0], noise)]):
-                points = qr(right, mode="r", pivoting=True)[1][: len(right)]
-                signals.append(read(part, points) @ np.linalg.inv(right[:, points]))
-                empty = [0 * whole for whole in base[:3]]
-                patterns += [Data(*empty[:part], row, *empty[part + 1 :], base.h) for row in right]  # type: ignore[call-arg]
-        values = np.concatenate(signals, 2)
-        for order in (2, 4, ORDER):  # measured series need only lines or cubics
-            basis = np.vander(gauss(ORDER)[0], order, increasing=True)
-            powers = np.linalg.pinv(basis) @ values
-            if (abs(basis @ powers - values) <= 1e-11 * abs(values).max((0, 1))).all():
+    def _grow(
+        self, space: Krylov, shifts: list[float], u: Array, loads: Array, goal: float, size: float
+    ) -> float:
+        """Until the solution changes by less than `goal`. Returns the relative error then."""
+        form, trials, shares = space.form, self.trials, space.form.basis.shares
+        loads = np.vstack([self._first @ loads - space.apply(u), loads[1:]])
+        ends = np.vstack([loads, u * shares, _one(form) * shares])
+        top = np.flatnonzero(~form.basis.space.leading(form.basis.space.degrees - 1))
+        residuals = dict.fromkeys(shifts, loads)
+        if self.coarse and trials.moving:
+            residuals = {shifts[0]: self._seeds(self.coarse, form, shifts[0], loads, goal)}
+        parts, tops = np.empty((0, len(ends))), np.empty((0, len(top)))
+        before, error = np.empty((len(trials.rates), 0)), math.inf
+        for count in range(SETTINGS.most_growths):
+            new = space.absorb(residuals)
+            parts = np.vstack([parts, new @ ends.T])
+            tops = np.vstack([tops, new[:, top] * np.sqrt(shares[top])])
+            rates, modes = space.eigenpairs()
+            now, slopes = trials.responses(rates, parts[:, :-2].T @ modes)
+            now = now @ modes.T
+            products, means = (now @ parts[:, -2:] * [2, 1] + ends[-2:] @ u[0]).T
+            sizes = trials.sizes((now @ space.squares * now).sum(1), products, means, size)
+            # What the highest degrees hold counts as error in space, which may hide some in time.
+            tails = SETTINGS.beside_space * np.linalg.norm(now @ tops, axis=1)
+            allowed, change = np.maximum(goal * sizes, tails), now.copy()
+            change[:, : before.shape[1]] -= before
+            change /= allowed[:, None]
+            gram = change @ space.squares @ change.T
+            worst, before = gram.diagonal().argmax(), now
+            gain = error / ((error := math.sqrt(abs(gram[worst, worst]))) or 1e-300)
+            lag = 1 / min(max(gain - 1, 0.5), 2)  # the changes to come, over this one
+            if error * lag <= 1:
                 break
-        return patterns, powers
+            # Errors at rates beyond the reach of the shifts fall slowly.
+            far = abs(np.log(trials.rates[worst] / shifts)).min() > math.log(SETTINGS.reach)
+            if far and gain < 2 and count > 4 + _price(form) / 2:
+                shifts.append(trials.rates[worst])
+            mixes = _mixes(gram, trials.rates, shifts, len(loads))
+            mix = np.vstack([*mixes.values()]) * (allowed.min() / allowed)
+            stored = form.mass((mix @ slopes @ modes.T - space.shift * mix @ now) @ space.basis)
+            whole = mix @ trials.signals @ loads - mix @ now @ space.images - stored
+            counts = np.cumsum([*map(len, mixes.values())])[:-1]
+            residuals = dict(zip(mixes, np.split(whole, counts), strict=True))
+        if error * lag * SETTINGS.modal * SETTINGS.iteration > 1.5:
+            raise Exhausted("the transient has too many modes")
+        return goal * error * lag / 2  # that is at the worst time, and the mean is less
+
+    def _seeds(
+        self, coarse: Approximation, form: Form, shift: float, loads: Array, goal: float
+    ) -> Array:
+        """The loads from which A + sM makes the principal mixes of a solution anew, but finer."""
+        assert coarse.amplitudes is not None and (modes := coarse.amplitudes.modes) is not None
+        first = self._first @ modes.gains - modes.rates * modes.initial
+        now, slopes = self.trials.responses(modes.rates, np.vstack([first, modes.gains[1:]]))
+        mix, sizes, _ = np.linalg.svd(now, full_matrices=False)
+        mix = mix[:, sizes >= SETTINGS.seed * goal * sizes[0]].T
+        rest = mix @ (slopes - shift * now) @ coarse.functions[len(loads) :]
+        stored = form.mass(form.basis.embed(coarse.form.basis, rest))
+        return mix @ self.trials.signals @ loads - stored
+
+    @property
+    def _first(self) -> Array:
+        """The signals at the start."""
+        return self.signals.amplitudes.powers[0, 0]
+
+
+def _one(form: Form) -> Array:
+    one = np.zeros((1, form.basis.space.size))
+    one[:, form.basis.space.starts] = 1.0
+    return one
+
+
+def _price(form: Form) -> float:
+    """The solves that take as long as one factorisation."""
+    return form.cholesky.flops / (2 * SETTINGS.byte_flops * form.cholesky.bytes)
+
+
+def _mixes(gram: Array, rates: Array, shifts: list[float], most: int) -> dict[float, Array]:
+    """For each shift, the principal mixes of the trials whose `rates` are nearest to it.
+
+    `gram` is of their changes over what is allowed. Mixes that count at no trial are left out.
+    """
+    nearest, found = abs(np.log(rates[:, None] / shifts)).argmin(1), {}
+    for i, shift in enumerate(shifts):
+        rows = np.flatnonzero(nearest == i)
+        if (worst := gram[rows, rows].max(initial=0)) > SETTINGS.deflation**2:
+            squares, vectors = np.linalg.eigh(gram[rows][:, rows])
+            peaks = (vectors**2).max(0) * squares
+            kept = np.flatnonzero(peaks >= min(SETTINGS.deflation**2, worst / 16, peaks.max()))
+            found[shift] = np.zeros((len(kept[-most:]), len(rates)))
+            found[shift][:, rows] = vectors[:, kept[-most:]].T
+    return found

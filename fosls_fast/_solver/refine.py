@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from .._physics.survey import Survey
 from .._problems.geometry.records import Array, Indices, Mask
 from .._spaces.space import SLOTS, Space
 from .._spaces.tree import Tree
@@ -124,7 +125,7 @@ def bisect(mesher: Mesher, space: Space) -> Space:
     return mesher.space(tree, degrees)
 
 
-def coarsen(mesher: Mesher, space: Space, tails: Array, allowed: float, boxes: Array) -> Space:
+def coarsen(mesher: Mesher, space: Space, tails: Array, allowed: float, survey: Survey) -> Space:
     """Merge leaves for as long as a function stays within `allowed`, then cut along new boxes.
 
     `tails` [C] are its errors on the cells, which doubling a cell multiplies by 2^p.
@@ -147,7 +148,7 @@ def coarsen(mesher: Mesher, space: Space, tails: Array, allowed: float, boxes: A
             & (grown < allowed)
         )
         if not free.any():
-            return mesher.space(mesher.cut(tree, boxes), degrees.clip(2))
+            return mesher.space(mesher.cut(tree, survey), degrees.clip(2))
         errors[nodes[free]], degrees[nodes[free]] = grown[free], degrees[pairs[free]].max(1)
         tree, kept = tree.merge(nodes[free])
         errors, degrees = errors[kept], degrees[kept]

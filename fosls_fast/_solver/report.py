@@ -147,7 +147,9 @@ class Report:
         return cls(
             window=fine.window,
             moments=moments,
-            errors=np.hypot(factor * found.gaps, math.hypot(found.noise, drift)),
+            errors=np.hypot(
+                factor * found.gaps, math.hypot(found.noise, drift, fine.unsettled * sizes.least)
+            ),
             flux=found.flux,
             flux_error=math.inf if stepped and fine.driven else found.flux_error,
             imbalance=abs(net) / moved if moved else 0.0,

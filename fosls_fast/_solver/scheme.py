@@ -26,9 +26,11 @@ from .limits import Deadline, require_room
 from .meshing import work
 from .modal import Modal
 from .settings import SETTINGS
+from .signals import Signals
 from .steady import saturated, steady
 from .stepping import Stepping
 from .times import earliest_time
+from .trials import Trials
 
 POINT_BYTES = 200  # of the coefficients, data and work arrays at one point
 
@@ -134,7 +136,7 @@ class Scheme:
         few = len(degrees) * least**d <= SETTINGS.few_points
         return ((degrees + 3) // 2 * 2).clip(least * few)
 
-    def integrator(self, plan: Plan, before: Window | None) -> Integrator:
+    def integrator(self, plan: Plan, form: Form, before: Window | None) -> Integrator:
         """For the plan's span, from the end of the window `before` or from the initial data."""
         problem, survey = self.problem, plan.survey
         begin, end = survey.times[[0, -1]]
@@ -150,10 +152,12 @@ class Scheme:
         span = end - begin
         shortest = min(SETTINGS.settling * span, math.inf if before else self.earliest)
         constant = not problem.nonlinear and "Robin's h" not in survey.changing
-        if not (constant and survey.separable and plan.cap == math.inf):
+        constant = constant and survey.separable and plan.cap == math.inf
+        if not (signals := constant and Signals.of(form, survey, plan.accuracy)):
             order = sum(self.tol < limit for limit in SETTINGS.order_limits)
             return Stepping(survey, start, shortest, order)
         busiest = np.diff(survey.times).min() if survey.changing else math.inf
         if before is not None and not len(survey.jumps):  # nothing starts afresh
             shortest = 2 * span
-        return Modal(survey, start, min(shortest, max(busiest, SETTINGS.briefest * span)))
+        shortest = min(shortest, max(busiest, SETTINGS.briefest * span))
+        return Modal(signals, start, Trials(signals.amplitudes, shortest))

@@ -41,6 +41,9 @@ class Settings:
     most_features: int = 4  # small ones on walls, that the first space is graded to
     hair: float = 2e-3  # of tol and of the domain, within which two breaks in the data are one
     hole: float = 4.0  # the size of the first cells round a circle or sphere, in radii
+    track: tuple[float, ...] = (2.2, 2.2, 2.1)  # of those that a feature moves through, in widths
+    track_degrees: float = 1.67  # for each digit of tol, which such cells need
+    track_work: float = 1.5e6  # that may be spent on those degrees
 
     # The linear solve.
     direct_flops: float = 3e9  # of a factorisation; below this, iterating could save little
@@ -61,8 +64,6 @@ class Settings:
     most_factor: float = 4.0  # the same where the coefficients hardly decay
     least_flux: float = 1e-4  # of what u could drive; a smaller flux is measured against this
     expected: float = 0.3  # of the spread of given values, that u is taken to vary by until known
-    previewed: float = 0.75  # likewise of what a rough pass found
-    rough: float = 0.03  # the accuracy in time of that pass
     peak: float = 30.0  # the error at a point, over its RMS, that is no proof of a wrong value
     ringing: float = 0.01  # of the change since t = 0; a larger gap marks an unresolved layer
     missed_heat: float = 3.0  # the weight of quadrature errors, which spoil every outflow alike
@@ -107,13 +108,24 @@ class Settings:
     retries: int = 2  # on finer meshes, before a nonlinear iteration is taken to diverge
     settling: float = 0.01  # of a window, after which its times must be right
     briefest: float = 1e-5  # of a window; the response to a shorter pulse is right only in the mean
+    separation: float = 0.3  # of the accuracy, for the data's patterns: interpolation triples it
+    most_patterns: int = 250  # in one window; data with more are stepped through
+    slab_tail: float = 30.0  # times the accuracy, in a signal's last coefficient, halves its slab
+    most_halvings: int = 5  # after which the signals count as too rough
     shift_ratio: tuple[float, float] = (20.0, 300.0)  # between Krylov shifts: cheap, and dear
+    dear_factor: float = 8.0  # solves, that a dear factorisation costs
     highest_shift: tuple[float, float] = (20.0, 9.0)  # times the shortest time: fine, and coarse
-    dear_factor: float = 40.0  # flops a byte, above which a factorisation costs over eight solves
-    deflation: float = 0.03  # of the accuracy, below which a Krylov vector adds nothing
-    lag: float = 3.0  # the last change of a Krylov iteration, over the error that is left
+    pace: float = 0.8  # the one shift for data that move, times the width of their slabs
+    reach: float = 4.5  # the ratio to a shift of the rates that it serves well
+    modal: float = 15.0  # times `iteration`, for the worst time; the estimate counts what is left
+    onset: tuple[float, float] = (1.0, 4.0)  # times the shortest, from which that holds; if moving
+    beside_space: float = 0.02  # of the highest degrees, that the modes may miss in any case
+    deflation: float = 0.4  # of what is allowed, below which a change calls for no new function
+    seed: float = 0.15  # of what is allowed, that the mixes taken from a coarse solution may miss
+    inner: float = 0.03  # the reduction asked of an iterated solve, since the next corrects it
     matrix_rounding: float = 1e-15  # of a slow rate, over the fastest rate of a cell's mean
-    most_krylov: int = 40  # blocks for each shift
+    most_growths: int = 60  # of the functions of a linear transient
+    most_krylov: int = 1500  # of those
     step: float = 2.5  # times `iteration`, for a time step's local error, which later ones damp
     coarse_steps: float = 4.0  # times that, on the coarse space: its error is about three times
     explained: float = 0.3  # of the gap; if the cells account for less, the steps are at fault
@@ -122,7 +134,7 @@ class Settings:
     stale_shift: float = 1.6  # factors serve steps within this ratio, and leave a quarter a sweep
     chord: float = 0.2  # of a step's local error, below which a correction is its last
     most_chord: int = 6  # iterations of a step before it is tried with new factors, or shorter
-    windows: tuple[int, int] = (4, 16)  # even spans of a nonlinear transient, and of moving data
+    windows: tuple[int, int] = (4, 16)  # even spans: of a nonlinear transient, and at the most
     window_ratio: float = 10.0  # of the times that end a nonlinear transient's early windows
     first_weight: float = 0.1  # of times below a tenth of the earliest, which tol does not cover
     first_instants: float = 1e-4  # of the earliest counted time, down to which errors are sampled

@@ -189,6 +189,31 @@ class Tree:
             leaf, box = np.r_[first[below], first[above] + 1], np.r_[box[below], box[above]]
         return tree
 
+    def fit(self, lo: Array, hi: Array, sizes: Array) -> Tree:
+        """Cut leaves to the `sizes` [K, d] at boxes lo, hi, plus their distance from those.
+
+        The longest side is cut first, where that parts whole numbers of such sizes.
+        """
+        tree, leaves, steps = self, np.flatnonzero(self.axes < 0), np.linspace(0, 1, 17)
+        while True:
+            start, sides = tree.lo[leaves], (tree.hi - tree.lo)[leaves]
+            gaps = np.maximum(lo - tree.hi[leaves, None], start[:, None] - hi).clip(0) ** 2
+            x = start[:, None] + sides[:, None] * (steps[1:, None, None, None] - steps[1] / 2)
+            along = np.maximum(lo - x, x - hi).clip(0) ** 2  # [steps, leaves, K, d]
+            allowed = (sizes + np.sqrt(along + (gaps.sum(2, keepdims=True) - gaps))).min(2)
+            sums = np.pad((steps[1] * sides / allowed).cumsum(0), [(1, 0), (0, 0), (0, 0)])
+            counts = np.ceil(sums[-1] - 0.2)
+            if not len(large := np.flatnonzero(counts.max(1) > 1)):
+                return tree
+            at = large, (sides * (counts > 1))[large].argmax(1)
+            shares = []
+            for n, own in zip(counts[at], sums[:, *at].T, strict=True):
+                both = np.interp([n // 2, n - n // 2], own * n / own[-1], steps)
+                shares.append(both[abs(both - 0.5).argmin()])
+            first = len(tree.axes)
+            tree = tree.split(leaves[large], at[1], start[at] + sides[at] * shares)
+            leaves = np.arange(first, len(tree.axes))
+
     def separate(self, lo: Array, hi: Array) -> Tree:
         """Cut leaves midway between boxes lo, hi [K, d], wherever a whole cut misses them all."""
         tree, done = self, set[int]()

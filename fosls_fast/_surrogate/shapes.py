@@ -42,7 +42,7 @@ class Shapes:
         self.slabs: Slabs | None = None
         self.samples: list[Sample] = []
         self._amplitudes: list[Tensor] = []
-        self._use(self.mesher.first(solver.survey.boxes))
+        self._use(self.mesher.first(solver.survey))
 
     def add(self, samples: Sequence[Sample]) -> None:
         """Take in more samples, refining for any that does not fit."""

@@ -28,14 +28,14 @@ class Chart:
     place: Callable[[Array], tuple[Array, Mask]]
     axes: tuple[int, ...] | None = None
 
-    def sample(self, n: int) -> tuple[Array, Array]:
-        """About n even points [N, m] that count, and for each a further number in (0, 1)."""
+    def sample(self, n: int) -> Array:
+        """About n even points that count, each with a further number in (0, 1): [N, m + 1]."""
         unit = _even(n if self.m else 1, self.m)
         inside = self.place(unit[:, :-1])[1]
         if inside.mean() < 0.5:
             unit = _even(int(n / max(inside.mean(), 1 / 16)), self.m)
             inside = self.place(unit[:, :-1])[1]
-        return unit[inside, :-1], unit[inside, -1]
+        return unit if inside.all() else unit[inside]
 
     def unit(self, x: Array) -> Array:
         """The points of the cube that these points of space lie over."""

@@ -16,48 +16,73 @@ import numpy as np
 from ..._problems.geometry.records import Array, Indices
 from .subdivision import ROUNDING
 
+FAINT = 1e-2  # of what is allowed; a cross that changes a sample by less leaves it as it is
+
 
 class Cross(NamedTuple):
-    """The points [r, d] of the histories and the times [r] of the snapshots."""
+    """The places [r] of the histories among the points, and the times [r] of the snapshots."""
 
-    points: Array
+    rows: Indices
     times: Array
+    snapshot: Array  # the `mix` of those, at the points
+    history: Array  # likewise, at the times
     complete: bool  # whether they explain every sample
     steady: bool  # whether no history varies
+
+    def part(self, start: int, stop: int) -> Cross:
+        """For a range of the points. The rows of other points are negative."""
+        rows = np.where(self.rows < stop, self.rows - start, -1)
+        return self._replace(rows=rows, snapshot=self.snapshot[start:stop])
 
 
 def separate(
     function: Callable[[Array, Array], Array],
     x: Array,
     t: Array,
-    pairs: tuple[Indices, Indices],
+    blocks: list[tuple[Indices, Indices]],
     accuracy: float,
     least: float,
     most: int,
 ) -> Cross:
-    """At most `most` crosses through the samples at the points x[i] and times t[j] of `pairs`.
+    """At most `most` crosses through samples. A block has them at each x[i[k]] and all t[j[k]].
 
     They explain `accuracy` of the variation, or of `least` if that is larger.
     """
-    i, j = pairs
-    left = function(x[i], t[j])
-    level = np.median(left[:: 1 + len(left) // 4096])
-    allowed = max(accuracy * max(abs(left - level).mean(), least), ROUNDING * abs(left).max())
-    shapes, signals = np.empty((0, len(x))), np.empty((0, len(t)))
+    left = [function(x[i].repeat(j.shape[1], 0), t[j.ravel()]).reshape(j.shape) for i, j in blocks]
+    count, level = sum(part.size for part in left), np.median(left[0].ravel()[:: 1 + len(x) // 257])
+    size = sum(abs(part - level).sum() for part in left) / count
+    allowed = max(accuracy * max(size, least), ROUNDING * max(abs(part).max() for part in left))
+    left = [part / (allowed or 1.0) for part in left]
+    squares = [np.einsum("ij,ij->i", part, part) for part in left]
+    shapes, signals, weights = np.empty((most, len(x))), np.empty((most, len(t))), mix(most)
+    snapshot, history, steady = np.zeros(len(x)), np.zeros(len(t)), True
     rows: list[int] = []
     columns: list[int] = []
-    steady = True
-    while not (complete := left @ left <= allowed**2 * len(left)) and len(rows) < most:
-        column = j[abs(left).argmax()]
-        shape = function(x, np.full(len(x), t[column])) - signals[:, column] @ shapes
+    while not (complete := sum(map(np.sum, squares)) <= count) and (r := len(rows)) < most:
+        block = np.argmax([*map(np.max, squares)])
+        worst = abs(left[block][k := squares[block].argmax()])
+        column = blocks[block][1][k, worst.argmax()]
+        across = function(x, np.full(len(x), t[column]))
+        shape = across - signals[:r, column] @ shapes[:r]
         row = int(abs(shape).argmax())
-        if abs(shape[row]) < abs(left).max() / 2:  # the function gave another value this time
+        if abs(shape[row]) < allowed * worst.max() / 2:  # the function gave another value this time
             break
-        history = function(np.repeat(x[row, None], len(t), 0), t)
-        steady &= bool(np.ptp(history) <= ROUNDING * abs(history).max())
-        signal = history - shapes[:, row] @ signals
-        shapes, signals = np.vstack([shapes, shape / shape[row]]), np.vstack([signals, signal])
-        left = left - shapes[-1, i] * signal[j]
+        along = function(np.repeat(x[row, None], len(t), 0), t)
+        steady &= bool(np.ptp(along) <= ROUNDING * abs(along).max())
+        shapes[r], signals[r] = shape / shape[row], along - shapes[:r, row] @ signals[:r]
+        signal = signals[r] / allowed
+        felt = abs(shapes[r]) * abs(signal).max() > FAINT
+        for (i, j), part, square in zip(blocks, left, squares, strict=True):
+            some = slice(None) if felt.mean() > 0.5 else np.flatnonzero(felt[i])
+            part[some] -= shapes[r, i[some], None] * signal[j[some]]
+            square[some] = np.einsum("ij,ij->i", part[some], part[some])
+        snapshot, history = snapshot + weights[r] * across, history + weights[r] * along
         rows.append(row)
         columns.append(column)
-    return Cross(x[rows], t[columns], bool(complete), steady and bool(complete))
+    done = bool(complete)
+    return Cross(np.array(rows, np.intp), t[columns], snapshot, history, done, steady and done)
+
+
+def mix(count: int) -> Array:
+    """Unlike weights, under which the features of several functions do not cancel."""
+    return 1 + np.arange(count) * 0.6180339887498949 % 1

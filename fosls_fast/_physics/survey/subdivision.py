@@ -54,11 +54,13 @@ class _Samples(NamedTuple):
 def subdivide(
     function: Function,
     samples: Array,
+    values: Array,
     accuracy: float,
     order: int,
     *,
     least: float = 0.0,
     visible: float = 0.0,
+    covered: Callable[[Array, Array], Mask] | None = None,
     edges: Array | None = None,
     watch: Callable[[], None] = lambda: None,
 ) -> Subdivision:
@@ -71,12 +73,13 @@ def subdivide(
         least: a variation below which the function does not matter, as when it is all rounding.
         visible: the volume below which a feature that is spread over its box is left to the
             quadrature of a solver. If it is positive, cuts that only serve smooth data are undone.
+        covered: says which boxes lo, hi need no cuts but at breaks, since a mesh will see to them.
         edges: on a line, the cuts to start from.
     """
     m = samples.shape[1]
     edges = np.array([0.0, 1.0]) if edges is None else edges
     lo, hi = (np.repeat(ends[:, None], m, 1) for ends in (edges[:-1], edges[1:]))
-    known = _Samples(np.searchsorted(edges[1:-1], samples[:, 0]), samples, function(samples))
+    known = _Samples(np.searchsorted(edges[1:-1], samples[:, 0]), samples, values)
     known = known.where(~np.isnan(known.values))
     level = float(np.median(known.values)) if len(known.values) else 0.0
     size, settled = float(abs(known.values - level).sum() / max(len(known.values), 1)), 0.0
@@ -116,7 +119,8 @@ def subdivide(
         axis, cut, jump = axis[split[rough]], cut[split[rough]], jump[split[rough]]
         breaks.append(cut[~np.isnan(jump)])
         jumps.append(jump[~np.isnan(jump)])
-        plain = (rms < PLAIN * variation) & (largest < 3 * SPREAD * rms) & ~sharp
+        plain = (rms < PLAIN * variation) & (largest < 3 * SPREAD * rms)
+        plain = (plain if covered is None else plain | covered(lo, hi)) & ~sharp
         generations.append((lo, hi, split, rough & ~(plain & (visible > 0))))
         settled += amounts[~split].sum()
 
@@ -222,6 +226,9 @@ def _choose_cuts(
     values = lines(through, axes, np.arange(len(box)), grid)
     extent = (abs(values - values[:, :1]) < peak[box, None] / 2).mean(1).reshape(count, m)
     thin = extent.min(1, keepdims=True, initial=1) < 0.25
+    # A small misfit on a slope is narrow too, but the coefficients know of it.
+    spans = np.nan_to_num(abs(values - values[:, :1])).reshape(count, -1).max(1)
+    thin &= (peak > np.minimum(0.3 * spans, 30 * tails.max(1)))[:, None]
     seen = tails.max(1, keepdims=True, initial=0) > 1e-3 * peak[:, None]
     merit = np.where(thin, width**0.1 / (extent + 1 / POINTS), width * np.where(seen, tails, 1))
     axis = (merit * (width > SMALLEST)).argmax(1)

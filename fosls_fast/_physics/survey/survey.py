@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,8 +20,9 @@ from ..guard import guarded
 from ..scales import Scales
 from . import charts
 from .charts import Chart
-from .separation import Cross, separate
+from .separation import Cross, mix, separate
 from .subdivision import SMALLEST, subdivide
+from .tracks import Tracks
 
 # By the dimension of a region or wall: samples in space, and times at each of them.
 SAMPLES = (1, 1 << 13, 1 << 14, 1 << 16)
@@ -29,7 +31,9 @@ TIMES = 1 << 14
 ORDERS = (0, 32, 24, 12)  # Gauss points an axis, with which smooth data pass on one box
 ORDER_IN_TIME = 7
 VISIBLE = 2.0**-10  # a box with this share of the volume shows the least feature that is promised
-MOST_SHAPES = 20  # of data that count as a few shapes times signals
+MOST_SHAPES = 128  # of data that count as a few shapes times signals
+FEW_SHAPES = 8  # data with more are taken to move
+BATCH = 1 << 15  # points at one call of a function
 ACCURACY = 0.03  # of tol, for what each box may miss
 NEGLIGIBLE = 1e-5  # data that move u by this share of its given values count as no larger
 
@@ -62,11 +66,22 @@ class Datum(NamedTuple):
             )  # a constant, or a wrong shape, which is refused where it is used
         entries = result.numpy().reshape(len(x), -1)
         values = entries @ mix(entries.shape[1]) if entries.shape[1] > 1 else entries[:, 0]
-        require(
-            torch.from_numpy(np.isfinite(values)), f"{self.name} is not finite", at._replace(u=None)
-        )
+        if not (finite := np.isfinite(values)).all():
+            require(torch.from_numpy(finite), f"{self.name} is not finite", at._replace(u=None))
         # A poor conductor matters as much as a good one.
         return np.log(values) if self.name in POSITIVE and values.min() > 0 else values
+
+    def mixed(self, x: Array, t: Array | None, u: float) -> Array:
+        """The `mix` [n] of its values at points [r or 1, n or 1, d] and times [r or 1, n or 1]."""
+        if t is None:
+            return self(x[0], None, u)
+        t = np.broadcast_to(t, np.broadcast_shapes(x.shape[:2], t.shape))
+        x, (count, n) = np.broadcast_to(x, (*t.shape, self.dimension)), t.shape
+        total, weights, step = np.zeros(n), mix(count), 1 + BATCH // (n + 1)
+        for some in (slice(k, k + step) for k in range(0, count * bool(n), step)):
+            values = self(np.array(x[some]).reshape(-1, self.dimension), t[some].flatten(), u)
+            total += weights[some] @ values.reshape(-1, n)
+        return total
 
 
 POSITIVE = ("conductivity", "parallel", "perpendicular", "capacity")
@@ -78,6 +93,7 @@ class Survey:
 
     boxes: Array  # [K, 2, d], on each of which the data are smooth; those on walls are flat
     breaks: Array  # [V, 2, d]: points of walls at which data jump or kink; edges where u jumps
+    tracks: Tracks  # of the features that move
     times: Array  # the edges of slabs on which the data are polynomials in time
     jumps: Array  # those of them at which data switch
     snapshots: Array  # times at which the data show every pattern that they take in space
@@ -159,6 +175,7 @@ class _Surveyor:
         self.start, self.end = span
         d = problem.dimension
         self.boxes, self.breaks = [np.empty((0, 2, d))], [np.empty((0, 2, d))]
+        self.tracks = list[Tracks]()
         self.jumps = [self._within(np.array(problem.events))]
         self.times, self.snapshots = [np.array(span), self.jumps[0]], [np.empty(0)]
         self.separable, self.changing = True, set[str]()
@@ -175,10 +192,9 @@ class _Surveyor:
             self.end,
         ]
         jumps = np.unique(times[np.searchsorted(times, jumps, "right") - 1])
-        boxes, breaks = np.concatenate(self.boxes), np.concatenate(self.breaks)
-        return Survey(
-            boxes, breaks, times, jumps, snapshots, self.separable, frozenset(self.changing)
-        )
+        tracks = Tracks.joined(self.tracks, self.problem.dimension)
+        places = np.concatenate(self.boxes), np.concatenate(self.breaks), tracks
+        return Survey(*places, times, jumps, snapshots, self.separable, frozenset(self.changing))
 
     def add(self, datum: Datum) -> None:
         layout = self.problem.layout
@@ -187,71 +203,58 @@ class _Surveyor:
             return
         places = [*charts.walls(layout, datum.sides)] or [charts.interior(layout, datum.regions)]
         total = sum(chart.measure for chart in places)
-        counts = [max(int(SAMPLES[chart.m] * chart.measure / total), 16) for chart in places]
-        samples, phases = zip(*map(Chart.sample, places, counts), strict=True)
         nodes, moments = _nodes(datum, self.problem.dimension)
-        given = [_over(chart, nodes) for chart in places]
-        times: list[float | None] = [None]
-        if datum.timed:
-            x = np.concatenate([c.place(s)[0] for c, s in zip(places, samples, strict=True)])
-            known = np.concatenate([c.place(s)[0] for c, s in zip(places, given, strict=True)])
-            cross = self._separate(datum, places[0].m, x, np.concatenate(phases), known, moments)
-            times = cross.times.tolist()
-            self.snapshots.append(cross.times)
-            self.separable &= cross.complete
-            if not cross.steady:
-                self.changing.add(datum.name)
-                self._in_time(datum, cross, moments)
-        for chart, sample, more in zip(places, samples, given, strict=True):
-            if chart.m and times and len(sample):
-                self._in_space(
-                    datum, chart, np.concatenate([sample, more]), times, chart.measure / total
-                )
+        samples = []  # points of each chart, and the phases of their times; nodes have none
+        for chart in places:
+            even = chart.sample(max(int(SAMPLES[chart.m] * chart.measure / total), 16))
+            given = np.pad(_over(chart, nodes), [(0, 0), (0, 1)], constant_values=np.nan)
+            samples.append(np.vstack([even, given]) if len(given) else even)
+        cross, start = self._separate(datum, places, samples, moments) if datum.timed else None, 0
+        for chart, own in zip(places, samples, strict=True):
+            if chart.m and len(own) and (cross is None or len(cross.rows)):
+                part = cross and cross.part(start, start + len(own))
+                self._in_space(datum, chart, own[:, :-1], part, chart.measure / total)
+            start += len(own)
 
     def _within(self, times: Array) -> Array:
         return times[(times > self.start) & (times < self.end)]
 
     def _separate(
-        self, datum: Datum, m: int, x: Array, phases: Array, nodes: Array, moments: Array
+        self, datum: Datum, places: list[Chart], samples: list[Array], moments: Array
     ) -> Cross:
-        """Cross the even samples, and every place and time that is known to matter."""
+        """Cross the even samples and every place and time that is known to matter; cut the span."""
         assert self.problem.duration is not None
-        length = self.end - self.start
-        each = max(round(TIMES_EACH[m] * length / self.problem.duration), 2)
+        x = np.vstack([c.place(own[:, :-1])[0] for c, own in zip(places, samples, strict=True)])
+        phases, length = np.concatenate([own[:, -1] for own in samples]), self.end - self.start
+        each = max(round(TIMES_EACH[places[0].m] * length / self.problem.duration), 2)
         t = self.start + length * (np.arange(TIMES) + 0.5) / TIMES
-        i = np.arange(len(x)).repeat(each)
-        j = ((phases[:, None] + np.arange(each)) / each * TIMES).astype(int).ravel()
+        even, nodes = np.flatnonzero(~np.isnan(phases)), np.flatnonzero(np.isnan(phases))
+        j = ((phases[even, None] + np.arange(each)) * (TIMES / each)).astype(np.intp)
         events = np.r_[self.start, self.jumps[0], self.end]
-        moments = np.r_[self._within(moments), (events[1:] + events[:-1]) / 2]
-        if len(nodes):  # an array is read whole
-            more = np.indices((len(nodes), len(moments))).reshape(2, -1) + [[len(x)], [TIMES]]
-        else:
-            some = np.arange(0, len(x), 1 + len(x) * len(moments) // (1 << 20))
-            more = np.indices((len(some), len(moments))).reshape(2, -1) + [[0], [TIMES]]
-            more[0] = some[more[0]]
-        pairs = np.r_[i, more[0]], np.r_[j, more[1]]
+        known = np.r_[self._within(moments), (events[1:] + events[:-1]) / 2]
+        if not len(nodes):  # an array is read whole
+            nodes = even[:: 1 + len(x) * len(known) // (1 << 20)]
+        every = np.broadcast_to(TIMES + np.arange(len(known)), (len(nodes), len(known)))
 
         def function(x: Array, t: Array) -> Array:
             self.watch()
             return datum(x, t, self.u)
 
-        return separate(
-            function,
-            np.r_[x, nodes],
-            np.r_[t, moments],
-            pairs,
-            self.accuracy,
-            self.least.get(datum.name, 0.0),
-            MOST_SHAPES,
-        )
+        blocks, least = [(even, j), (nodes, every)], self.least.get(datum.name, 0.0)
+        cross = separate(function, x, np.r_[t, known], blocks, self.accuracy, least, MOST_SHAPES)
+        self.snapshots.append(cross.times)
+        self.separable &= cross.complete
+        if not cross.steady:
+            self.changing.add(datum.name)
+            self._in_time(datum, x[cross.rows], cross.history[:TIMES], moments)
+        return cross
 
-    def _in_time(self, datum: Datum, cross: Cross, moments: Array) -> None:
-        length, weights = self.end - self.start, mix(len(cross.points))
+    def _in_time(self, datum: Datum, points: Array, values: Array, moments: Array) -> None:
+        """Cut the span by the histories at some points, whose mix has these even `values`."""
+        length = self.end - self.start
 
         def history(unit: Array) -> Array:
-            t = self.start + length * unit[:, 0]
-            each = [datum(np.repeat(x[None], len(t), 0), t, self.u) for x in cross.points]
-            return weights @ np.reshape(each, (len(weights), len(t)))
+            return datum.mixed(points[:, None], self.start + length * unit.T, self.u)
 
         knots = datum.value.knots[-1] if len(moments) and datum.value.knots else moments
         known = self._within(np.r_[knots, self.jumps[0]])
@@ -260,6 +263,7 @@ class _Surveyor:
         found = subdivide(
             history,
             np.r_[even, early][:, None],
+            np.r_[values, history(early[:, None])],
             self.accuracy,
             ORDER_IN_TIME,
             least=self.least.get(datum.name, 0.0),
@@ -272,31 +276,38 @@ class _Surveyor:
             self.jumps.append(self._within(knots))
 
     def _in_space(
-        self, datum: Datum, chart: Chart, samples: Array, times: list[float | None], share: float
+        self, datum: Datum, chart: Chart, samples: Array, cross: Cross | None, share: float
     ) -> None:
-        def pattern(unit: Array) -> Array:
-            x, inside = chart.place(unit)
-            values = np.where(inside, 0.0, np.nan)
-            x = x if inside.all() else x[inside]
-            for t, weight in zip(times, mix(len(times)), strict=True) if len(x) else ():
-                values[inside] += weight * datum(x, t if t is None else np.full(len(x), t), self.u)
-            return values
+        """Cut a chart by a datum or, if that has been crossed, by the mix of its snapshots."""
 
-        some = samples[:: 1 + len(samples) // 64]
-        whole, part = pattern(some), pattern(some[1::2])
-        if not np.allclose(whole[1::2], part, 1e-5, 1e-5 * np.nanmax(abs(whole)), True):
+        def pattern(unit: Array) -> Array:
+            (x, inside), found = chart.place(unit), np.full(len(unit), np.nan)
+            if inside.any():
+                some = slice(None) if inside.all() else inside
+                found[some] = datum.mixed(x[None, some], cross and cross.times[:, None], self.u)
+            return found
+
+        values = pattern(samples) if cross is None else cross.snapshot
+        some, size = slice(1, None, 1 + len(samples) // 32), abs(values).max()
+        if abs(values[some] - pattern(samples[some])).max(initial=0) > 1e-5 * size:
             raise ValueError(
                 f"{datum.name} gives a point another value among other points; it must treat each "
                 "on its own, with no random numbers and no mean, maximum or sum over the points"
             )
-        visible = min(VISIBLE / share, 1.0)
+        covered = None
+        if cross is not None and (own := cross.rows >= 0).sum() > FEW_SHAPES:
+            through = chart, samples[cross.rows[own]], cross.times[own]
+            self.tracks.append(Tracks.through(lambda x, t: datum(x, t, self.u), *through))
+            covered = functools.partial(self.tracks[-1].cover, chart)
         found = subdivide(
             pattern,
             samples,
+            values,
             self.accuracy,
             ORDERS[chart.m],
             least=self.least.get(datum.name, 0.0),
-            visible=visible,
+            visible=min(VISIBLE / share, 1.0),
+            covered=covered,
             watch=self.watch,
         )
         if len(found.lo) > 1:
@@ -304,7 +315,7 @@ class _Surveyor:
         if datum.sides and chart.m == 1:
             ends = np.array([[SMALLEST], [1 - SMALLEST]])
             closed = np.ptp(chart.place(ends)[0], axis=0).max() < 1e-6 * chart.measure
-            seam = [0.0] * bool(closed and np.ptp(pattern(ends)) > 1e-6 * np.ptp(whole))
+            seam = [0.0] * bool(closed and np.ptp(pattern(ends)) > 1e-6 * np.ptp(values))
             points = chart.place(np.r_[found.breaks, seam][:, None])[0]
             self.breaks.append(np.stack([points, points], 1))
         elif datum.name == "Dirichlet's g" and chart.axes is not None and len(found.lo) > 1:
@@ -323,11 +334,6 @@ def _jump_edges(function: Callable[[Array], Array], lo: Array, hi: Array) -> tup
     near, far = abs(np.diff(function(x.reshape(-1, 2)).reshape(2, 2, -1, 3), axis=1))[:, 0]
     jumping = np.unique(ends[(near > 0.9 * far).all(1)], axis=0)
     return jumping[:, 0], jumping[:, 1]
-
-
-def mix(count: int) -> Array:
-    """Unlike weights, under which the features of several functions do not cancel."""
-    return 1 + np.arange(count) * 0.6180339887498949 % 1
 
 
 def _nodes(datum: Datum, d: int) -> tuple[Array, Array]:
@@ -354,7 +360,7 @@ def _over(chart: Chart, nodes: Array) -> Array:
         return np.empty((0, chart.m))
     if chart.axes is None:  # a curve: as many points as any line of the array has, twice over
         count = 2 * max(len(np.unique(column)) for column in nodes.T)
-        return chart.sample(min(count**chart.m, 1 << 20))[0]
+        return chart.sample(min(count**chart.m, 1 << 20))[:, :-1]
     unit = np.unique(chart.unit(nodes), axis=0) if chart.m < nodes.shape[1] else chart.unit(nodes)
     unit = unit[(abs(unit - 0.5) < 0.5 + 1e-6).all(1)].clip(1e-9, 1 - 1e-9)
     return unit[chart.place(unit)[1]]
