@@ -50,12 +50,14 @@ struct Holder {
 };
 
 struct HeldTable : Table, Holder {
-  HeldTable(const Reals& centres_, const Reals& frames_, const Integers& degrees_,
-            const Integers& sizes_, const Integers& starts_, const Integers& extra_,
-            const Integers& powers_, const Integers& cells_, const Integers& firsts_,
-            const Reals& x_, const Optional& normals_, const Reals& corner_) {
+  HeldTable(const Reals& centres_, const Reals& frames_, const Reals& bends_,
+            const Integers& degrees_, const Integers& sizes_, const Integers& starts_,
+            const Integers& extra_, const Integers& powers_, const Integers& cells_,
+            const Integers& firsts_, const Reals& x_, const Optional& normals_,
+            const Reals& corner_) {
     d = centres_.shape(1), slots = corner_.shape(0), enriched_points = corner_.shape(2);
-    centres = hold(centres_), frames = hold(frames_), degrees = hold(degrees_);
+    centres = hold(centres_), frames = hold(frames_), bends = hold(bends_),
+    degrees = hold(degrees_);
     sizes = hold(sizes_), starts = hold(starts_), extra = hold(extra_), powers = hold(powers_);
     cells = hold(cells_), firsts = hold(firsts_), x = hold(x_), corner = hold(corner_);
     normals = normals_ ? hold(*normals_) : nullptr;
@@ -187,7 +189,7 @@ PYBIND11_MODULE(_blocks, module) {
   link(blas.trsv, library, "dtrsv"), link(blas.potrf, "scipy.linalg.cython_lapack", "dpotrf");
 
   py::class_<HeldTable>(module, "Table")
-      .def(py::init<Reals, Reals, Integers, Integers, Integers, Integers, Integers, Integers,
+      .def(py::init<Reals, Reals, Reals, Integers, Integers, Integers, Integers, Integers, Integers,
                     Integers, Reals, Optional, Reals>())
       .def("mix", &HeldTable::mixed)
       .def("transform", &HeldTable::transform_by)

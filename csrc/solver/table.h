@@ -30,7 +30,7 @@ inline const auto kSteps = [] {
 struct Table {
   int d, slots;
   Index rows, points, unknowns, widest, enriched_points;
-  const double *centres, *frames;                 // by cell
+  const double *centres, *frames, *bends;         // by cell
   const Index *degrees, *sizes, *starts, *extra;  // extra is -1 without corner functions
   const Index* powers;                            // [polynomials, d]
   const Index *cells, *firsts;                    // by row
@@ -48,19 +48,24 @@ struct Table {
     const Index cell = cells[row], at = firsts[row] + q, left = count(row) - q;
     const double* frame = frames + cell * D * D;
     Lanes y[D] = {}, normal[D] = {}, p[D][kMostDegree + 1], slope[D][kMostDegree + 1];
-    bool aligned = true;
+    Lanes turn[D][D], square{};  // the gradients of the cell's coordinates, and |y|²
+    bool aligned = bends[cell] == 0;
     for (int a = 0; a < D; ++a) {
 #pragma GCC unroll 8
       for (int i = 0; i < kLanes; ++i) y[a][i] = x[(at + (i < left ? i : 0)) * D + a];
       y[a] -= centres[cell * D + a];
       if (normals) load(normal[a], normals + a * points + at, left);
+      square += y[a] * y[a];
       for (int b = 0; b < D; ++b) aligned &= a == b || frame[a * D + b] == 0;
     }
     for (int a = 0; a < D; ++a) {
       Lanes local{}, rate{}, before{}, slope_before{};  // rate: of local, along the derivative
+      const double bend = a ? 0 : bends[cell];
       for (int b = 0; b < D; ++b) {
-        local += frame[a * D + b] * y[b], rate += frame[a * D + b] * normal[b];
+        turn[a][b] = frame[a * D + b] + 2 * bend * y[b];
+        local += frame[a * D + b] * y[b], rate += turn[a][b] * normal[b];
       }
+      local += bend * square;
       if (!normals) rate += aligned ? frame[a * D + a] : 1;
       p[a][0] = Lanes{} + 1, slope[a][0] = Lanes{};
       for (int n = 1; n <= degrees[cell]; ++n) {
@@ -89,7 +94,7 @@ struct Table {
       } else {
         for (int b = 0; b < D; ++b) {
           own[1 + b] = Lanes{};
-          for (int a = 0; a < D; ++a) own[1 + b] += frame[a * D + b] * g[a];
+          for (int a = 0; a < D; ++a) own[1 + b] += turn[a][b] * g[a];
         }
       }
     }

@@ -242,7 +242,7 @@ class _Layout(Kind):
     """The layout, which all the records of a file share: it stands once, beside them."""
 
     def write(self, value: Layout, writer: Writer) -> None:
-        writer.layout = writer.layout or layouts.describe(value)
+        writer.layout = writer.layout or layouts.describe(value.base)
 
     def read(self, data: Any, reader: Reader, sizes: Sizes) -> Layout:
         return reader.layout

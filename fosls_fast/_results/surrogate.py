@@ -165,7 +165,7 @@ class Surrogate:
 
     @property
     def _layout(self) -> Layout:
-        return self.pieces[0].space.mesh.layout
+        return self.pieces[0].space.mesh.layout.base
 
     @on_cpu()
     def __call__(self, x: Any, /, *time: Any, **values: Any) -> Tensor:

@@ -23,6 +23,7 @@ from .._problems.problems import Problem
 from .._results.polynomials import Polynomials, Window
 from .._results.solution import NotConverged, Solution
 from .estimate import Estimate, estimate
+from .layers import layered
 from .limits import Deadline, Diverged, Exhausted, Meaningless
 from .meshing import Mesher
 from .modal import Modal
@@ -74,7 +75,8 @@ class Solver:
             boxes = self.survey.boxes if reports else np.empty(0)
             raise NotConverged(advice(self.scheme, stop, reports, boxes), best) from None
         finally:
-            self.problem.layout.forget()
+            for layout in self.problem.layout, *(plan.space.mesh.layout for plan in self.plans):
+                layout.forget()
 
     def revisit(self, problem: Problem, deadline: Deadline) -> Polynomials:
         """The field of a nearby problem on the same spaces and steps, so smooth in the change."""
@@ -100,13 +102,15 @@ class Solver:
     @cached_property
     def mesher(self) -> Mesher:
         corners = Corners(self.problem, self.scales.offset, self.survey.breaks, self.deadline)
-        layout, isotropic = self.problem.layout, self.scheme.isotropic
+        layout, layers = layered(self.problem, self.scales, self.tol)
         problem, effort = self.problem, 1.0
         if problem.duration is None and problem.nonlinear:
             effort = SETTINGS.nonlinear_effort
         elif problem.duration is not None and problem.dimension > 1:
             effort = SETTINGS.transient_effort
-        return Mesher(layout, corners, self.tol, isotropic, self.deadline, effort)
+        return Mesher(
+            layout, corners, self.tol, self.scheme.isotropic, self.deadline, effort, layers
+        )
 
     @cached_property
     def _surveys(self) -> list[Survey]:

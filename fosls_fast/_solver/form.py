@@ -79,11 +79,14 @@ class Form:
         self.problem, self.offset = coefficients.problem, coefficients.offset
         self.unit, self.walls = coefficients.unit, slice(len(basis.far.w), None)
         self.degrees, self.active = basis.space.degrees, np.ones(basis.space.size, bool)
-        self._regions, sides = basis.space.mesh.regions[basis.inside.cells], basis.sides[self.walls]
+        self._regions, sides = (
+            basis.space.mesh.materials[basis.inside.cells],
+            basis.sides[self.walls],
+        )
         self.source = Sampled(coefficients.source, self._regions, lambda: basis.inside.x)
         self.conditions = Sampled(coefficients.walls, sides, lambda: basis.near.x[self.walls])
         self.fixed = coefficients.fixed[sides]
-        self.uniform = coefficients.uniform[basis.space.mesh.regions]
+        self.uniform = coefficients.uniform[basis.space.mesh.materials]
         self.nonlinear_law = coefficients.law.kind == NONLINEAR
         self._linear: dict[float, Conduction] = {}  # by cap
 
@@ -141,7 +144,7 @@ class Form:
     @functools.cached_property
     def _law(self) -> Callable[..., Array]:
         """At the points of all three tables; on faces just within the cell, as Λ may jump."""
-        basis, law, regions = self.basis, self.coefficients.law, self.basis.space.mesh.regions
+        basis, law, regions = self.basis, self.coefficients.law, self.basis.space.mesh.materials
         cells = [table.cells for table in (basis.inside, basis.near, basis.far)]
         if self.uniform.all():
             values = Sampled(law, regions, lambda: basis.inside.x[basis.last_points])()

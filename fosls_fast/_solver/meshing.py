@@ -33,6 +33,7 @@ class Mesher:
     isotropic: bool  # if not, a circle is an ellipse to Λ, and multipoles about its centre fail
     watch: Callable[[], None]
     effort: float = 1.0  # the work of an unknown, over that in a steady problem
+    layers: Array | None = None  # flat boxes [K, 2, d] that every mesh is cut along
     at_corners: bool = True  # whether corners may get their own functions
 
     def first(self, survey: Survey, cornered: bool = False) -> Space:
@@ -52,7 +53,8 @@ class Mesher:
         cheap &= degrees <= self.degree - math.log10(self.tol) * (
             2 if d == 1 else 1 / self.effort**0.5
         )
-        cheap |= (works <= SETTINGS.first_work + works[0]) & (degrees <= self.degree)
+        spare = SETTINGS.first_work if self.layers is None else SETTINGS.layered_work
+        cheap |= (works <= spare + works[0]) & (degrees <= self.degree)
         if len(survey.tracks.times):  # with many modes, a second round is dear
             needed = 3 - SETTINGS.track_degrees * math.log10(self.tol)
             cheap |= (works <= SETTINGS.track_work) & (degrees <= round(needed))
@@ -171,6 +173,8 @@ class Mesher:
         sharp |= (len(sharp) <= SETTINGS.most_graded // 4) & ~corners.of_data
         lo, hi = np.vstack([lo[flat], corners.lo[sharp]]), np.vstack([hi[flat], corners.hi[sharp]])
         tree = Tree.of(*layout.domain.bounds).conform(lo, hi, tol)
+        if self.layers is not None:
+            tree = tree.conform(self.layers[:, 0], self.layers[:, 1], tol)
         centres, radii = self._holes
         if len(radii):
             # A cell has the multipoles of one centre alone.
@@ -209,7 +213,7 @@ class Mesher:
         outer = self.layout.domain.tree[0].shape
         holes = [
             (*c, r)
-            for c, r in self.layout.spheres
+            for c, r in self.layout.base.spheres
             if not (isinstance(outer, Round) and r == outer.radius)
         ]
         table = np.reshape(holes, (-1, len(outer.lo) + 1))
@@ -289,6 +293,7 @@ class Mesher:
         # The corner of a cell's box that is farthest from the centre says which side it is on.
         outside = np.linalg.norm(offsets + half[:, None] / 2, axis=2) > radii[near]
         gaps = np.linalg.norm((offsets - half[:, None]).clip(0), axis=2).clip(radii[near])
+        outside &= (mesh.regions == mesh.materials)[:, None]  # a shell is too thin to need them
         nearness = np.where(outside, 2 * half.max(1)[:, None] / gaps, 0.0)
         for cell in np.flatnonzero(nearness.max(1) * SETTINGS.multipole_reach > 1).tolist():
             k, (lo, hi) = near[cell, nearness[cell].argmax()], mesh.box(cell)
@@ -333,7 +338,7 @@ class Mesher:
                         )
                         for chain in self.corners.chains[sites[k]]
                         for w in chain.wedges
-                        if w.sector.region == mesh.regions[cell]
+                        if w.sector.region == mesh.materials[cell]
                     ),
                     key=lambda entry: entry[0],
                 )

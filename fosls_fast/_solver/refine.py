@@ -37,6 +37,9 @@ def refine(
     # At a singular site a degree gains only a power, unless the data leave that singularity idle.
     active = (regularity.decay > SETTINGS.idle) | (space.degrees < 4)
     across = across[mesh.leaves] & active[:, None]
+    # No cut makes a shell thinner, so it takes degrees for as long as they serve.
+    radial = (mesh.bends > 0) & (regularity.roughness[:, 0] > 0.5)
+    radial &= regularity.decay < SETTINGS.smooth
     regularity = _along_boxes(space, regularity)
     decays, whole = _believed(space, regularity)
     cells = Cells(
@@ -46,7 +49,7 @@ def refine(
         even=abs(regularity.lean) < SETTINGS.lopsided,
         across=across,
         rates=mesher.least_rates(mesh).clip(max=2),
-        divisible=(tree.hi - tree.lo)[mesh.leaves] > 1e4 * tol,
+        divisible=((tree.hi - tree.lo)[mesh.leaves] > 1e4 * tol) & ~radial[:, None],
         plain=space.plain,
         whole=whole,
         exposure=np.full(len(mesh), np.inf) if exposure is None else exposure,
@@ -64,7 +67,18 @@ def refine(
         new, wanted = mesher.graded(new, new.inherit(wanted), sizes)
     if len(new.axes) == len(tree.axes) and (degrees <= space.degrees).all():
         return None
-    return mesher.space(new, wanted)
+    return _spared(mesher.space(new, wanted), space.with_degrees(degrees))
+
+
+def _spared(space: Space, asked: Space) -> Space:
+    """With lower degrees on the cells that asked for less than others in their leaf."""
+    mesh, old = space.mesh, asked.mesh
+    if old.whole.all():
+        return space
+    wanted = np.zeros((len(old.tree.axes), 1 + len(old.layout.regions)), np.intp)
+    np.maximum.at(wanted, (old.leaves, old.regions), asked.degrees)
+    wanted = wanted[mesh.tree.inherit(np.arange(len(wanted)))[mesh.leaves], mesh.regions]
+    return space.with_degrees(np.where(wanted, np.minimum(space.degrees, wanted), space.degrees))
 
 
 def _believed(space: Space, regularity: Regularity) -> tuple[Array, Mask]:

@@ -117,7 +117,7 @@ class Scheme:
         d = self.problem.dimension
         # If a box holds nothing but products of slopes, one point fewer is exact.
         inner = orders - (self.problem.duration is None and self.isotropic and not self.varying)
-        uniform = self._coefficients.uniform[space.mesh.regions] & self.isotropic
+        uniform = self._coefficients.uniform[space.mesh.materials] & self.isotropic
         points = (inner**d + 3 * d * orders ** (d - 1) * ~(uniform & space.plain)).sum()
         require_room(POINT_BYTES * int(points), SETTINGS.table_bytes, "the tables")
         quadrature = Quadrature(space, orders, self.problem.periodic, self.deadline, inner, uniform)

@@ -40,6 +40,12 @@ class Settings:
     multipole_reach: float = 1.0  # cells get them within this many of their own sizes of the centre
     most_features: int = 4  # small ones on walls, that the first space is graded to
     hair: float = 2e-3  # of tol and of the domain, within which two breaks in the data are one
+    most_layered: int = 32  # walls, among which those of a quench get layers
+    jolt: float = 3.0  # times tol; an earliest layer that holds less gets none
+    first_layer: float = 12.0  # times that layer's width, and the fourth root of tol
+    layer_ratio: tuple[float, float] = (3.0, 2.2)  # of one's depth to the last's: flat, and round
+    last_layer: tuple[float, ...] = (0.25, 0.4, 0.8)  # of the thickness; of the radius, in and out
+    layered_work: float = 1e5  # in place of `first_work`, since such a mesh is nearly the last
     hole: float = 4.0  # the size of the first cells round a circle or sphere, in radii
     track: tuple[float, ...] = (2.2, 2.2, 2.1)  # of those that a feature moves through, in widths
     track_degrees: float = 1.67  # for each digit of tol, which such cells need

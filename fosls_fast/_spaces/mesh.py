@@ -28,9 +28,14 @@ class Cells:
         return len(self.leaves)
 
     def pieces(self) -> list[tuple[Array, Array, int]]:
-        """The box and region of each cell, with islands taken together."""
-        leaves, regions = self.leaves[self._index[1]], self.regions[self._index[1]].tolist()
-        return list(zip(self.tree.lo[leaves], self.tree.hi[leaves], regions, strict=True))
+        """The box and material of each cell, with islands and shells taken together."""
+        firsts = np.unique(self._keys(self.leaves, self.materials), return_index=True)[1]
+        leaves, materials = self.leaves[firsts], self.materials[firsts].tolist()
+        return list(zip(self.tree.lo[leaves], self.tree.hi[leaves], materials, strict=True))
+
+    @cached_property
+    def materials(self) -> Indices:
+        return self.layout.materials[self.regions]
 
     def locate(self, x: Array) -> Indices:
         """The cell of each point of the domain."""
@@ -77,10 +82,14 @@ class Cells:
 
 @dataclass(frozen=True, eq=False)
 class Mesh(Cells):
-    """Cells in order of their leaves. `frames @ (x - centres)` maps each into [-1, 1]^d."""
+    """Cells in order of their leaves. `frames @ y` maps each into [-1, 1]^d, for y = x - centres.
+
+    In a shell, `bends`·|y|² is added to the first coordinate, which makes that radial.
+    """
 
     centres: Array  # [C, d]
     frames: Array  # [C, d, d]
+    bends: Array  # [C]
     whole: Mask  # whether a cell is all of its box
 
     @classmethod
@@ -104,10 +113,11 @@ class Mesh(Cells):
         own, firsts = np.repeat(np.arange(len(nodes)), counts), np.cumsum(counts) - counts
         regions, centres = filling[own], (lo + hi)[own] / 2
         frames, whole = (2 / (hi - lo))[own, :, None] * np.eye(d), regions >= 0
+        bends = np.zeros(len(own))
         for i, found in parts.items():
             for k, cell in enumerate(found, firsts[i]):
-                regions[k], centres[k], frames[k] = cell
-        return cls(layout, tree, nodes[own], regions, centres, frames, whole)
+                regions[k], centres[k], frames[k], bends[k] = cell
+        return cls(layout, tree, nodes[own], regions, centres, frames, bends, whole)
 
     @cached_property
     def islands(self) -> Indices:
@@ -133,8 +143,8 @@ def _crossed(layout: Layout, tree: Tree) -> Indices:
     return np.unique(leaf[inside.all(1)])
 
 
-def _cells(layout: Layout, lo: Array, hi: Array) -> int | list[tuple[int, Array, Array]]:
-    """The region that fills a box, or else the region, centre and frame of each cell in it."""
+def _cells(layout: Layout, lo: Array, hi: Array) -> int | list[tuple[int, Array, Array, float]]:
+    """The region that fills a box, or else each cell's region, centre, frame and bend."""
     found = []
     for region in layout.regions_in(lo, hi):
         count = layout.islands(lo, hi, region)
@@ -144,7 +154,10 @@ def _cells(layout: Layout, lo: Array, hi: Array) -> int | list[tuple[int, Array,
             )
             if w.sum() > (1 - 1e-3) * np.prod(hi - lo) and not layout.cuts(lo, hi, region):
                 return region
-            found.append((region, *_frame(x, w)))
+            if (k := region - len(layout.base.materials)) < 0:
+                found.append((region, *_frame(x, w), 0.0))
+            else:
+                found.append((region, *_bent_frame(x, w, layout.shells[k, : len(lo)])))
     return found or OUTSIDE
 
 
@@ -159,3 +172,14 @@ def _frame(x: Array, w: Array) -> tuple[Array, Array]:
     centre = mean + np.linalg.solve(axes, (along.max(0) + along.min(0)) / 2)
     # The outermost Gauss points lie about a twentieth of the way in.
     return centre, axes * (1.85 / np.ptp(along, axis=0))[:, None]
+
+
+def _bent_frame(x: Array, w: Array, origin: Array) -> tuple[Array, Array, float]:
+    """The same for part of a shell about `origin`, on one side of that, and its bend."""
+    y = x - origin
+    normal, *tangents = np.linalg.svd((w @ y)[None])[2]
+    along = np.vstack([(y * y).sum(1), tangents @ y.T])
+    middle, scales = (along.max(1) + along.min(1)) / 2, 1.85 / np.ptp(along, axis=1)
+    height = np.sqrt(middle[0] - middle[1:] @ middle[1:]) * np.sign(w @ y @ normal)
+    offset = middle[1:] @ tangents + height * normal
+    return origin + offset, np.vstack([2 * offset, tangents]) * scales[:, None], scales[0]

@@ -33,7 +33,10 @@ class SparseTable:
         d, degree, cells = space.dimension, int(space.degrees.max()), owners.repeat(np.diff(firsts))
         point, place = ragged(space.sizes[cells])
         skipped, frames = SLOTS * (space.corner_of[cells] >= 0)[point], space.mesh.frames[cells]
-        local = np.einsum("pab,pb->ap", frames, x - space.mesh.centres[cells])
+        y, bends = x - space.mesh.centres[cells], space.mesh.bends[cells]
+        local = np.einsum("pab,pb->ap", frames, y)
+        local[0] += bends * (y * y).sum(1)
+        frames[:, 0] += 2 * bends[:, None] * y
         n, values = np.arange(degree + 1), legendre(local, degree)
         # The slope of a Legendre polynomial is a sum of those an odd number of degrees lower.
         lower = np.tril(np.outer(2 * n + 1, 2 * n + 1) ** 0.5 * ((n[:, None] - n) % 2))

@@ -112,8 +112,8 @@ class Table:
         if extension() is None:
             return SparseTable(space, self.owners, self.firsts, self.x, self._normals, corner)
         return extension().Table(
-            *(space.mesh.centres, space.mesh.frames, space.degrees, space.sizes, space.starts),
-            *(space.corner_of, exponents(d, int(space.degrees.max()))),
+            *(space.mesh.centres, space.mesh.frames, space.mesh.bends, space.degrees, space.sizes),
+            *(space.starts, space.corner_of, exponents(d, int(space.degrees.max()))),
             *(self.owners, self.firsts, self.x, self._normals, corner),
         )
 

@@ -80,6 +80,7 @@ TWINNED = {
         1,
         boundary=ff.Robin(3, 1),
     ),
+    "shells": lambda: ff.Heat(ff.Disk([0, 0], 1), 1, boundary=WALL, initial=1, duration=1),
     "ball": lambda: ff.Diffusion(AWKWARD["ball"], 1, 1, boundary=ff.Robin(1, 0)),
 }
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .arrays import as_points, cluster, float32_slack, lattice
-from .domains import Box, Domain, partition_of
+from .domains import Ball, Box, Disk, Domain, partition_of
 from .plane import Plane
 from .records import OUTSIDE, Array, Facet, Indices, Vertex, Wall
 from .rules import Rule, groups, join, pick, sobol, sobol_blocks, tensor_rule
@@ -40,6 +40,20 @@ class Layout:
                 raise ValueError(f"{name} must be {domain.dimension}-D like the domain, got {part}")
         self._parts = partition_of(domain, self.regions) if self.regions else domain.partition
         self._memory: dict[Hashable, Any] = {}
+        self.base, self.shells = self, np.empty((0, domain.dimension + 3))
+        self.materials = np.arange(1 + len(self.regions))  # each region's, in `base`
+
+    def with_shells(self, shells: Array) -> "Layout":
+        """The same with more regions, for cells that follow a circle or sphere.
+
+        Each row is the centre, the inner and outer radius, and the region that the shell lies in.
+        """
+        if not len(shells):
+            return self
+        layout = Layout(self.domain, [*self.regions, *(shell(*row[:-1]) for row in shells)])
+        layout.base, layout.shells = self, shells
+        layout.materials = np.append(self.materials, shells[:, -1].astype(np.intp))
+        return layout
 
     def remembered(self, key: Hashable, make: Callable[..., T], *arguments: Any) -> T:
         """`make(*arguments)`, or what it gave before under this key, since the last `forget`."""
@@ -298,6 +312,13 @@ class Layout:
         normal = np.zeros(x.shape)
         normal[:, axis] = 1 if upwards else -1
         return Facet(x, w, normal, None, region_b) if len(w) else None
+
+
+def shell(*numbers: float) -> Domain:
+    """From the coordinates of its centre and its two radii."""
+    *centre, inner, outer = numbers
+    kind = Disk if len(centre) == 2 else Ball
+    return kind(centre, outer) - kind(centre, inner)
 
 
 def overlap(a: Domain, b: Domain) -> bool:

@@ -56,15 +56,29 @@ def checked_cells(
 
 
 def _space(
-    centres: Any, frames: Any, degrees: Any, corners: CornerFunctions | None, **parts: Any
+    layout: Layout,
+    shells: Any,
+    centres: Any,
+    frames: Any,
+    bends: Any,
+    degrees: Any,
+    corners: CornerFunctions | None,
+    **parts: Any,
 ) -> Space:
-    cells = checked_cells(**parts)
+    if shells is not None:
+        require(shells.shape[1] == layout.shells.shape[1] > 4, "shells do not fit the domain")
+        require(np.isin(shells[:, -1], layout.materials).all(), "a shell has no region")
+        layout = layout.remembered(shells.tobytes(), layout.with_shells, shells)
+    cells = checked_cells(layout, **parts)
     require(0 <= degrees.min() <= degrees.max() <= MAX_DEGREE, "a degree is out of range")
     if corners is not None:
         require(centres.shape[1] > 1, "corner functions need a plane")
         require(np.isin(corners.cells, range(len(cells))).all(), "corner functions have no cell")
+    bends = np.zeros(len(cells)) if bends is None else bends
     whole = np.zeros(len(cells), bool)  # which only a solver asks about
-    mesh = Mesh(cells.layout, cells.tree, cells.leaves, cells.regions, centres, frames, whole)
+    mesh = Mesh(
+        cells.layout, cells.tree, cells.leaves, cells.regions, centres, frames, bends, whole
+    )
     return Space(mesh, degrees, corners)
 
 
@@ -117,6 +131,7 @@ SPACE = Record(
     Space,
     {
         "layout": LAYOUT,
+        "shells": Maybe(reals(..., ...)),
         "axes": indices("nodes"),
         "cuts": reals("nodes"),
         "children": indices("nodes"),
@@ -124,14 +139,16 @@ SPACE = Record(
         "regions": indices("C"),
         "centres": reals("C", "d"),
         "frames": reals("C", "d", "d"),
+        "bends": Maybe(reals("C")),
         "degrees": indices("C"),
         "corners": Maybe(CORNERS),
     },
     get={key: attrgetter(f"mesh.tree.{key}") for key in ("axes", "cuts", "children")}
     | {
         key: attrgetter(f"mesh.{key}")
-        for key in ("layout", "leaves", "regions", "centres", "frames")
-    },
+        for key in ("layout", "leaves", "regions", "centres", "frames", "bends")
+    }
+    | {"shells": lambda space: space.mesh.layout.shells if len(space.mesh.layout.shells) else None},
     join=_space,
 )
 SHAPES = Record(
