@@ -51,11 +51,11 @@ def layered(problem: Problem, scales: Scales, tol: float) -> tuple[Layout, Array
                         shells.append((-depth, *row, within[0]))
                 # A bent frame reaches only a quarter of the way round.
                 cuts += [np.where(np.arange(d) == k, centre, bounds) for k in range(d)]
-        if (across := abs(normals).min(0) == 1).any():
-            lo, hi = layout.surfaces
-            on = ((lo <= x[0]) & (x[0] <= hi)).all(1) & (lo == hi)[:, across.argmax()]
+        (lo, hi), across = layout.surfaces, abs(normals[0]) == 1
+        on = ((lo - layout.tol <= x[0]) & (x[0] <= hi + layout.tol)).all(1)
+        for k in np.flatnonzero(on & ((hi - lo <= layout.tol) & across).any(1))[:1]:
             for depth in _depths(width, last[0] * np.ptp(bounds, axis=0) @ across, ratio[0]):
-                cuts.append(np.array([lo[on][0], hi[on][0]]) - depth * normals[0])
+                cuts.append(np.where(across, x[0] - depth * normals[0], [lo[k], hi[k]]))
     shelled = layout.with_shells(np.array([row[1:] for row in sorted(shells)]))  # thinner ones win
     return shelled, np.array(cuts) if cuts else None
 

@@ -25,7 +25,7 @@ class Settings:
 
     # The first space.
     degrees_per_digit: float = 0.8  # smooth solutions gain a digit and a quarter a degree
-    first_work: float = 1.5e4  # that the first space may spend on its degrees; see `meshing.work`
+    first_work: float = 2e4  # that the first space may spend on its degrees; see `meshing.work`
     most_degree: tuple[int, ...] = (20, 18, 13)  # beyond this a split is cheaper than a degree
     grading: float = 0.3  # of one layer to the next: above the optimal 0.17, as degrees are low
     singular: float = 0.95  # exponents above this are left to the degrees

@@ -63,3 +63,13 @@ def test_a_wall_that_agrees_with_the_start_gets_no_shells(wall):
     source = lambda x, t: (1 - (x**2).sum(1)) ** 2 * t  # noqa: E731
     problem = ff.Heat(ff.Disk([0, 0], 1), 1, source=source, boundary=wall, initial=1, duration=1)
     assert not shells(ff.solve(problem, 1e-3))
+
+
+def test_a_hexagon_whose_flat_sides_are_flat_only_to_rounding():
+    angles, wall = np.pi / 3 * np.arange(6), ff.Dirichlet(0)
+    values = []
+    for turn in (0, 0.3):
+        corners = np.c_[np.cos(angles + turn), np.sin(angles + turn)]
+        problem = ff.Heat(ff.Polygon(corners), 1, boundary=wall, initial=1, duration=0.2)
+        values.append(ff.solve(problem, 3e-3)(np.outer([0, 0.9], corners[:2].mean(0)), 0.01))
+    assert np.allclose(*values, atol=3e-3)

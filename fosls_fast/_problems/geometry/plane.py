@@ -1,7 +1,9 @@
 """Regions of the plane."""
 
 import math
+from collections import defaultdict
 from functools import cached_property, partial
+from itertools import groupby
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from .arrays import distinct, probes, subdivide
 from .edges import Arc, Edge, bounding_boxes, clip, coordinate, to_complex, to_xy
 from .partition import Partition, per_box
 from .records import OUTSIDE, Array, Facet, Indices, Vertex, Wall
-from .rules import Rule, circle_rule, gauss, graded_rule, join, surface_count, tensor_rule
+from .rules import Rule, Span, circle_rule, gauss, graded_rule, join, surface_count
 from .scene import Scene
 
 
@@ -110,22 +112,31 @@ class Plane(Partition):
         m = surface_count(n, fraction, edge.turn)
         return graded_rule(m, self.tol / edge.length) if graded else gauss(m)
 
-    def passage(self, lo: Array, hi: Array, axis: int, below: int, above: int, n: int) -> Rule:
+    @per_box
+    def _passages(self, lo: Array, hi: Array, axis: int) -> dict[tuple[int, int], list[Span]]:
+        """The stretches of a flat box, by the regions below and above them."""
         along, c, cuts = 1 - axis, float(lo[axis]), []
         for k in self.through(lo, hi).tolist():
             edge = self.pieces[k].edge
             times = [0.0, 1.0, *edge.crossings(axis, c, self.tol)]
             cuts += [coordinate(edge.at(t), along) for t in times]
         breaks = subdivide(lo[along], hi[along], cuts, self.tol)
-        x = np.insert(probes(breaks)[:, None], axis, c, 1)
-        step = self.tol * np.eye(2)[axis]
-        behind, ahead = self.scene.label(np.concatenate([x - step, x + step])).reshape(2, -1)
-        changes = np.diff((behind == below) & (ahead == above), prepend=False, append=False)
-        ends = np.insert(breaks[changes].reshape(-1, 2, 1), axis, c, 2)
-        size = (hi - lo)[along]
-        return join(
-            (tensor_rule(a, b, surface_count(n, (b - a)[along] / size)) for a, b in ends), 2
-        )
+        x = np.empty((2, len(breaks) - 1, 2))
+        x[..., along], x[..., axis] = probes(breaks), [[c - self.tol], [c + self.tol]]
+        labels = self.scene.label(x.reshape(-1, 2)).reshape(2, -1).tolist()
+        found, start = defaultdict(list), 0
+        for pair, run in groupby(zip(*labels, strict=True)):
+            found[pair].append((breaks[start], breaks[start := start + len([*run])]))
+        return found
+
+    def passage(self, lo: Array, hi: Array, axis: int, below: int, above: int, n: int) -> Rule:
+        rules, size = [], (hi - lo)[1 - axis]
+        for a, b in self._passages(lo, hi, axis).get((below, above), ()):
+            t, w = gauss(surface_count(n, (b - a) / size))
+            x = np.empty((len(t), 2))
+            x[:, axis], x[:, 1 - axis] = lo[axis], a + (b - a) * t
+            rules.append((x, (b - a) * w))
+        return rules[0] if len(rules) == 1 else join(rules, 2)
 
     def project(self, k: int, x: Array) -> tuple[Array, Array, Indices]:
         piece = self.pieces[k]

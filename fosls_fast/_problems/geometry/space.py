@@ -77,13 +77,16 @@ class Space(Slices):
                     found.append(Facet(x, w, way * normal, self.names[k], neighbour))
         return found
 
-    def passage(self, lo: Array, hi: Array, axis: int, below: int, above: int, n: int) -> Rule:
+    @per_box
+    def _passages(self, lo: Array, hi: Array, axis: int) -> dict[int, list[Trapezoid]]:
         def label(x: Array) -> Indices:
             step = self.tol * np.eye(3)[axis]
-            behind, ahead = self.scene.label(np.concatenate([x - step, x + step])).reshape(2, -1)
-            return np.where((behind == below) & (ahead == above), 1, 0)
+            return self._code(*self.scene.label(np.vstack([x - step, x + step])).reshape(2, -1))
 
-        patch = self._section(lo, hi, axis, lo[axis], label).get(1)
+        return self._section(lo, hi, axis, lo[axis], label)
+
+    def passage(self, lo: Array, hi: Array, axis: int, below: int, above: int, n: int) -> Rule:
+        patch = self._passages(lo, hi, axis).get(self._code(below, above))
         return _flat_rule(patch, hi - lo, axis, lo[axis], n, False) if patch else join([], 3)
 
     def walls(self) -> list[Wall]:
