@@ -3,8 +3,12 @@
 
 #ifdef __CUDACC__
 #define FOSLS_INLINE __host__ __device__ __forceinline__
+#define FOSLS_DEVICE __device__ __forceinline__
+#define FOSLS_LAMBDA
 #else
 #define FOSLS_INLINE inline __attribute__((always_inline))
+#define FOSLS_DEVICE FOSLS_INLINE
+#define FOSLS_LAMBDA __attribute__((always_inline))
 #endif
 
 namespace fosls {

@@ -58,7 +58,7 @@ class Pass {
  private:
   void prepare(const Batch<T>* batches, int count, T* gradient) {
     const Network<T>& net = weights_.net;
-    Capacity capacity{0, 0, room};
+    Capacity capacity{0, 0, 0, room};
     Index most_groups = 0;
     double slabs = 0;
     for (const Batch<T>* batch = batches; batch != batches + count; ++batch) {
@@ -66,6 +66,7 @@ class Pass {
       const Index all = ceil_div(seeds.points, L);
       const Index groups = std::min<Index>(all, weights_.groups(seeds));
       const Index row = Index(seeds.count) * net.layers[net.depth - 1].outputs + 1;
+      capacity.groups = std::max(capacity.groups, groups);
       capacity.slabs = std::max(capacity.slabs, groups * seeds.count);
       capacity.coefficients = std::max(capacity.coefficients, groups * seeds.terms);
       if (all) capacity.rows = std::max(capacity.rows, batch->rows * row);

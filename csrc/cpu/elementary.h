@@ -148,12 +148,13 @@ class VectorMath {
   // 2^n (q + p) / (q - p). Its division merges with that of (e^|2z| - 1) / (e^|2z| + 1).
   static FOSLS_INLINE V tanh(V z) {
     const V x = at_most(abs(z), 20);
-    const V rounded = x * T(2.88539008177792681472) + kRounder, n = rounded - kRounder;
+    constexpr T kHalving = kRounder - 1;  // so that `power_of_two` gives 2^(n - 1)
+    const V rounded = x * T(2.88539008177792681472) + kHalving, n = rounded - kHalving;
     const V r = x - n * T(0.34657359027997265471), square = r * r;
     const V p = r * square * polynomial(C::tanh_p, square) + r;
     const V q = polynomial(C::tanh_q, square);
-    const V power = power_of_two(rounded), numerator = (power + 1) * p + (power - 1) * q;
-    return flip(numerator / (2 * (q - p) + numerator), sign(z));
+    const V m = power_of_two(rounded) - T(0.5), sum = p + q;
+    return flip((m * sum + p) / (m * sum + q), sign(z));
   }
 
   static FOSLS_INLINE void sincos(V z, V& sine, V& cosine) {

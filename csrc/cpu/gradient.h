@@ -38,10 +38,14 @@ class Gradient {
       const Layer<T>& layer = net_.layers[l];
       const auto [weight, rest, bias] = sums_[l];
       const int out = layer.outputs, whole = by_vector(layer), thin = layer.inputs - whole;
-      for (int i = 0, slabs = tile.slabs(), step = tile.streams(); bias && i < out; ++i) {
-        Vector<T> sum = dz[0][i];
-        for (int slab = step; slab < slabs; slab += step) sum += dz[slab][i];
-        bias[i] = fresh ? sum : bias[i] + sum;
+      if (bias) {
+        if (fresh) std::fill_n(bias, out, Vector<T>{});
+        each_units<T, 4>(out, [&](auto units, int i) FOSLS_LAMBDA {
+          const Stored<T, units.size> sums{{bias + i, 0}},
+              values{{dz[0] + i, dz.stride * tile.streams()}};
+          for (int g = 0; g < tile.groups(); ++g) units += values[g];
+          sums.add(0, units);
+        });
       }
       if (!weight.data) return;
       if (whole) {
@@ -81,7 +85,7 @@ class Gradient {
   // small ones that would be padded, and for a few inputs left over from whole vectors.
   static int by_vector(const Layer<T>& layer) {
     const int in = layer.inputs;
-    if (std::min(in, layer.outputs) <= 8 || (Index(in) * layer.outputs <= 1600 && in % L)) return 0;
+    if (std::min(in, layer.outputs) <= 8 || (Index(in) * layer.outputs <= 2000 && in % L)) return 0;
     return in % L <= L / 2 ? in - in % L : in;
   }
 

@@ -150,7 +150,7 @@ struct CorrelateBlocks {
 // c[i][j] += Σ_slab a[slab][i] b[slab][j], lane by lane: a bᵀ, but for a last sum over the lanes.
 template <class T>
 void correlate(Matrix<T> c, Matrix<T> a, Matrix<T> b, int a_rows, int b_rows, int slabs) {
-  constexpr int kSide = kRegisters == 32 ? 4 : 3;
+  constexpr int kSide = kRegisters == 32 ? 5 : 3;
   constexpr auto& kernels = kBlocks<CorrelateBlocks, T, kSide, kSide>;
   even_blocks<kSide>(a_rows, [&](int i, int height, int strips) {
     for (; strips--; i += height) {

@@ -1,100 +1,225 @@
 // An activation applied to the streams of one vector of points, and its backward.
 #pragma once
 
+#include "chain.h"
 #include "elementary.h"
 #include "matrix.h"
 
 namespace fosls {
 namespace {
 
-// An activation is a long chain of dependent operations; several units at once keep the core busy.
-constexpr int kUnits = kRegisters / 8;
-
-// h = σ(z + bias) on U units, stream by stream; `c` holds the products' coefficients. The streams
-// of z are replaced by q_s = ∂h_s/∂z_0, which is all that the backward needs of any activation.
-template <Activation A, int U, class T>
-FOSLS_INLINE void activate_units(Matrix<T> h, Matrix<T> z, const T* bias, const Seeds<T>& seeds,
-                                 const Vector<T>* c) {
-  using V = Vector<T>;
-  Derivatives<V> d[U];
-  FOSLS_UNROLL
-  for (int i = 0; i < U; ++i) d[i] = derivatives<A, VectorMath<T>>(z[0][i] + bias[i]);
-  FOSLS_UNROLL
-  for (int i = 0; i < U; ++i) h[0][i] = d[i].d0, z[0][i] = d[i].d1;
-  const auto chain = [&](int s) __attribute__((always_inline)) {
-    FOSLS_UNROLL
-    for (int i = 0; i < U; ++i) {
-      const V stream = z[s][i];
-      h[s][i] = d[i].d1 * stream;
-      z[s][i] = d[i].d2 * stream;
-    }
-  };
-  for (int k = seeds.first + 1; k < seeds.count; ++k) chain(k);
-  for (int t = 0; t < seeds.terms; ++t) {
-    const auto [k, a, b] = seeds.products[t];
-    FOSLS_UNROLL
-    for (int i = 0; i < U; ++i) {
-      const V product = c[t] * z[a][i] * z[b][i];
-      h[k][i] += d[i].d2 * product;
-      z[k][i] += d[i].d3 * product;
-    }
-  }
-  for (int s = 1; s <= seeds.first; ++s) chain(s);
+// How many of σ', σ'' and σ''' a layer keeps. The others follow from those and from σ.
+constexpr int kept_slopes(Activation activation) {
+  return activation == Activation::tanh ? 0 : activation == Activation::sin ? 1 : 3;
 }
 
-template <Activation A, class T>
-__attribute__((noinline)) void activate(Matrix<T> h, Matrix<T> z, const T* bias, int width,
-                                        Seeds<T> seeds, const Vector<T>* c) {
-  static constexpr T kNoBias[kUnits] = {};
-  int i = 0;
-  for (; i + kUnits <= width; i += kUnits) {
-    activate_units<A, kUnits>(h.from(0, i), z.from(0, i), bias ? bias + i : kNoBias, seeds, c);
-  }
-  for (; i < width; ++i) {
-    activate_units<A, 1>(h.from(0, i), z.from(0, i), bias ? bias + i : kNoBias, seeds, c);
-  }
-}
-
-// dz from dh on U units: dz_0 = Σ q_s dh_s and dz_s = σ' dh_s, and a product adds
-// c σ'' z_b dh_k = c q_b dh_k to dz_a, and likewise to dz_b. In place.
-template <int U, class T>
-FOSLS_INLINE void backward_units(Matrix<T> d, Matrix<T> q, const Seeds<T>& seeds,
-                                 const Vector<T>* c) {
-  using V = Vector<T>;
-  V slope[U], sum[U];
-  FOSLS_UNROLL
-  for (int i = 0; i < U; ++i) slope[i] = q[0][i], sum[i] = slope[i] * d[0][i];
-  const auto chain = [&](int s) __attribute__((always_inline)) {
-    FOSLS_UNROLL
-    for (int i = 0; i < U; ++i) {
-      sum[i] += q[s][i] * d[s][i];
-      d[s][i] *= slope[i];
-    }
-  };
-  for (int s = 1; s <= seeds.first; ++s) chain(s);
-  for (int t = 0; t < seeds.terms; ++t) {
-    const int k = seeds.products[t].k, a = seeds.products[t].a, b = seeds.products[t].b;
-    const auto pull = [&](int to, int other, V factor) __attribute__((always_inline)) {
-      FOSLS_UNROLL
-      for (int i = 0; i < U; ++i) d[to][i] += factor * d[k][i] * q[other][i];
-    };
-    // A second update of one place would wait for the first.
-    a == b ? pull(a, a, 2 * c[t]) : (pull(a, b, c[t]), pull(b, a, c[t]));
-  }
-  for (int k = seeds.first + 1; k < seeds.count; ++k) chain(k);
-  FOSLS_UNROLL
-  for (int i = 0; i < U; ++i) d[0][i] = sum[i];
-}
-
+// What a layer keeps for the backward sweep. If it has no slopes, h overwrites z.
 template <class T>
-__attribute__((noinline)) void activate_backward(Matrix<T> d, Matrix<T> q, int width,
-                                                 Seeds<T> seeds, const Vector<T>* c) {
-  int i = 0;
-  for (; i + kUnits <= width; i += kUnits) {
-    backward_units<kUnits>(d.from(0, i), q.from(0, i), seeds, c);
+struct Kept {
+  Matrix<T> z, h, slopes;
+};
+
+// A vector for each of U units.
+template <class T, int U>
+struct Units {
+  static constexpr int size = U;
+  Vector<T> at[U];
+
+  template <class Function>
+  static FOSLS_INLINE Units of(Function&& function) {
+    Units units;
+    FOSLS_UNROLL
+    for (int i = 0; i < U; ++i) units.at[i] = function(i);
+    return units;
   }
-  for (; i < width; ++i) backward_units<1>(d.from(0, i), q.from(0, i), seeds, c);
+  FOSLS_INLINE Units operator*(const Units& b) const {
+    return of([&](int i) FOSLS_LAMBDA { return at[i] * b.at[i]; });
+  }
+  FOSLS_INLINE friend Units operator*(Vector<T> c, const Units& b) {
+    return of([&](int i) FOSLS_LAMBDA { return c * b.at[i]; });
+  }
+  FOSLS_INLINE void operator+=(const Units& b) {
+    *this = of([&](int i) FOSLS_LAMBDA { return at[i] + b.at[i]; });
+  }
+};
+
+// Calls body(Units{}, the first of them) across a width.
+template <class T, int U, class Body>
+FOSLS_INLINE void each_units(int width, Body&& body) {
+  int i = 0;
+  for (; i + U <= width; i += U) body(Units<T, U>{}, i);
+  for (; U > 1 && i < width; ++i) body(Units<T, 1>{}, i);
 }
+
+// The streams of U units in memory, as chain.h takes them.
+template <class T, int U>
+struct Stored {
+  Matrix<T> streams;
+
+  FOSLS_INLINE Units<T, U> operator[](int s) const {
+    return Units<T, U>::of([&](int i) FOSLS_LAMBDA { return streams[s][i]; });
+  }
+  FOSLS_INLINE void set(int s, const Units<T, U>& units) const {
+    FOSLS_UNROLL
+    for (int i = 0; i < U; ++i) streams[s][i] = units.at[i];
+  }
+  FOSLS_INLINE void add(int s, Units<T, U> units) const {
+    units += (*this)[s];
+    set(s, units);
+  }
+  FOSLS_INLINE void flush(int) const {}
+};
+
+// The same in registers, until those from some stream on are flushed.
+template <class T, int U, int S>
+struct Held {
+  Stored<T, U> home;
+  Units<T, U> at[S];
+
+  FOSLS_INLINE Held(Matrix<T> streams) : home{streams} {
+    FOSLS_UNROLL
+    for (int s = 0; s < S; ++s) at[s] = home[s];
+  }
+  FOSLS_INLINE Units<T, U> operator[](int s) const { return at[s]; }
+  FOSLS_INLINE void set(int s, const Units<T, U>& units) { at[s] = units; }
+  FOSLS_INLINE void add(int s, const Units<T, U>& units) { at[s] += units; }
+  FOSLS_INLINE void flush(int first) const {
+    FOSLS_UNROLL
+    for (int s = first; s < S; ++s) home.set(s, at[s]);
+  }
+};
+
+// The streams of any seeds. Several units at once repay the loops over them.
+template <class T>
+struct AnyShape {
+  static constexpr int kUnits = kRegisters / 8;
+  template <int U>
+  using Jet = Stored<T, U>;
+
+  const Seeds<T> seeds;
+  const Vector<T>* coefficients;
+
+  static bool fits(const Seeds<T>&) { return true; }
+
+  template <class Body>
+  FOSLS_INLINE void each_first(Body&& body) const {
+    for (int s = 1; s <= seeds.first; ++s) body(s);
+  }
+  template <class Body>
+  FOSLS_INLINE void each_second(Body&& body) const {
+    for (int s = seeds.first + 1; s < seeds.count; ++s) body(s);
+  }
+  template <class Body>
+  FOSLS_INLINE void each_product(Body&& body) const {
+    for (int t = 0; t < seeds.terms; ++t) {
+      const Product product = seeds.products[t];
+      body(product.k, product.a, product.b, coefficients[t]);
+    }
+  }
+};
+
+// F first-order streams and, unless Q is 0, one more that takes the squares of the first Q of them:
+// a gradient, and a Laplacian with lower terms. These fit in registers, which saves a third.
+template <class T, int F, int Q>
+struct FixedShape {
+  static constexpr int kUnits = 1, kCount = 1 + F + (Q > 0);
+  template <int U>
+  using Jet = Held<T, U, kCount>;
+
+  Vector<T> coefficients[Q + 1];
+
+  FOSLS_INLINE FixedShape(const Seeds<T>&, const Vector<T>* given) {
+    FOSLS_UNROLL
+    for (int t = 0; t < Q; ++t) coefficients[t] = given[t];
+  }
+
+  static bool fits(const Seeds<T>& seeds) {
+    bool fits = seeds.first == F && seeds.count == kCount && seeds.terms == Q;
+    for (int t = 0; fits && t < Q; ++t) {
+      fits = seeds.products[t].a == t + 1 && seeds.products[t].b == t + 1;
+    }
+    return fits;
+  }
+
+  template <class Body>
+  FOSLS_INLINE void each_first(Body&& body) const {
+    FOSLS_UNROLL
+    for (int s = 1; s <= F; ++s) body(s);
+  }
+  template <class Body>
+  FOSLS_INLINE void each_second(Body&& body) const {
+    if constexpr (Q > 0) body(F + 1);
+  }
+  template <class Body>
+  FOSLS_INLINE void each_product(Body&& body) const {
+    FOSLS_UNROLL
+    for (int s = 1; s <= Q; ++s) body(F + 1, s, s, coefficients[s - 1]);
+  }
+};
+
+// h_0 = σ(z_0 + bias), with its slopes. It is a long chain of dependent operations, so it has a
+// short loop to itself, of which the core overlaps many turns.
+template <Activation A, class T>
+void activate_values(const Kept<T>& kept, const T* bias, int width) {
+  const auto [z, h, slopes] = kept;
+  _Pragma("GCC unroll 2") for (int i = 0; i < width; ++i) {
+    const auto d = derivatives<A, VectorMath<T>>(z[0][i] + (bias ? bias[i] : 0));
+    h[0][i] = d.d0;
+    if (kept_slopes(A) > 0) slopes[0][i] = d.d1;
+    if (kept_slopes(A) > 1) slopes[1][i] = d.d2, slopes[2][i] = d.d3;
+  }
+}
+
+// The other streams of h or, with `kBack`, the gradient in z in place of that in h.
+template <bool kBack, int kSlopes, class Shape, class T>
+void activate_streams(const Kept<T>& layer, Matrix<T> gradient, int width, const Seeds<T>& seeds,
+                      const Vector<T>* coefficients) {
+  const Shape shape{seeds, coefficients};
+  const Kept<T> kept = layer;  // a copy, which no store of a vector can change
+  each_units<T, Shape::kUnits>(width, [&](auto units, int at) FOSLS_LAMBDA {
+    using Jet = typename Shape::template Jet<units.size>;
+    Derivatives<decltype(units)> d;
+    FOSLS_UNROLL
+    for (int i = 0; i < units.size; ++i) {
+      const auto slope = [&](int k) FOSLS_LAMBDA { return kept.slopes[k][at + i]; };
+      Derivatives<Vector<T>> one = tanh_in_its_value(kept.h[0][at + i]);
+      if (kSlopes == 0 && !kBack) one = from_slope<Activation::tanh>(one.d0, one.d1);
+      if (kSlopes == 1) one = from_slope<Activation::sin>(one.d0, slope(0));
+      if (kSlopes == 3) one = {one.d0, slope(0), slope(1), slope(2)};
+      d.d1.at[i] = one.d1, d.d2.at[i] = one.d2, d.d3.at[i] = one.d3;
+    }
+    const Jet z{(kSlopes ? kept.z : kept.h).from(0, at)};
+    Jet result{(kBack ? gradient : kept.h).from(0, at)};
+    kBack ? chain_back(d, shape, z, result, result) : chain(d, shape, z, result);
+    result.flush(kBack ? 0 : 1);
+  });
+}
+
+// The routines for one activation and one kind of seeds.
+template <class T>
+struct Routines {
+  decltype(&activate_values<Activation::tanh, T>) values;
+  decltype(&activate_streams<false, 0, AnyShape<T>, T>) forward, backward;
+
+  Routines() = default;
+
+  Routines(Activation activation, const Seeds<T>& seeds) {
+    dispatch(activation, [&](auto kind) {
+      values = activate_values<kind.value, T>;
+      first_fit<kept_slopes(kind.value), FixedShape<T, 0, 0>, FixedShape<T, 1, 0>,
+                FixedShape<T, 2, 0>, FixedShape<T, 3, 0>, FixedShape<T, 1, 1>, FixedShape<T, 2, 1>,
+                FixedShape<T, 2, 2>, FixedShape<T, 3, 3>>(seeds);
+    });
+  }
+
+ private:
+  template <int kSlopes, class Shape = AnyShape<T>, class... Others>
+  void first_fit(const Seeds<T>& seeds) {
+    if (!Shape::fits(seeds)) return first_fit<kSlopes, Others...>(seeds);
+    forward = activate_streams<false, kSlopes, Shape, T>;
+    backward = activate_streams<true, kSlopes, Shape, T>;
+  }
+};
 
 }  // namespace
 }  // namespace fosls

@@ -74,7 +74,7 @@ struct Weights {
 
 // The most that a tile must hold for any of a call's batches.
 struct Capacity {
-  Index slabs = 0, coefficients = 0, rows = 0;
+  Index groups = 0, slabs = 0, coefficients = 0, rows = 0;
 };
 
 template <class T>
@@ -84,19 +84,21 @@ class Tile {
 
  public:
   explicit Tile(const Weights<T>& weights)
-      : weights_(weights), net_(weights.net), kept_(net_.depth) {}
+      : weights_(weights), net_(weights.net), kept_(net_.depth), routines_(net_.depth) {}
 
   void place(Arena<T>& arena, const Capacity& capacity) {
     const Index slabs = capacity.slabs, widest = weights_.widest;
     const int last = net_.depth - 1;
-    // With no backward sweep, each layer overwrites the one before.
+    // With no backward sweep, the layers take turns in these.
     for (Matrix<T>& scratch : scratch_) scratch = arena.matrix(last ? widest : 0, slabs);
     const bool keep = weights_.sweep != Sweep::none;
+    const Matrix<T> slopes = arena.matrix(keep ? 0 : widest, 3 * capacity.groups);
     input_ = arena.dense_matrix(net_.layers[0].inputs, slabs);
     for (int l = 0; l < last; ++l) {
-      const int width = net_.layers[l].outputs;
-      kept_[l].z = keep ? arena.matrix(width, slabs) : scratch_[0];
-      kept_[l].h = keep ? arena.matrix(width, slabs) : scratch_[1];
+      const int width = net_.layers[l].outputs, count = kept_slopes(net_.layers[l].activation);
+      const Matrix<T> h = keep ? arena.matrix(width, slabs) : scratch_[l % 2];
+      kept_[l] = {keep && count ? arena.matrix(width, slabs) : h, h,
+                  keep ? arena.matrix(width, count * capacity.groups) : slopes};
     }
     kept_[last].z = arena.dense_matrix(outputs(), slabs);
     kept_[last].h = arena.dense_matrix(outputs(), slabs);
@@ -130,6 +132,9 @@ class Tile {
   }
 
   void forward(const Seeds<T>& seeds, Range points) {
+    for (int l = 0; seeds_ != &seeds && l < net_.depth; ++l) {
+      routines_[l] = Routines<T>(net_.layers[l].activation, seeds);
+    }
     seeds_ = &seeds;
     start_ = points.begin;
     end_ = points.end;
@@ -147,14 +152,13 @@ class Tile {
       const Matrix<T> z = kept_[l].z, h = kept_[l].h;
       const bool linear = layer.activation == Activation::none;
       const auto finish = [&](int g, int slab) {
-        dispatch(layer.activation, [&](auto kind) {
-          if constexpr (kind.value != Activation::none) {
-            activate<kind.value>(h.from(slab, 0), z.from(slab, 0), layer.bias, layer.outputs, seeds,
-                                 coefficients(g));
-          } else if (layer.bias) {
-            for (int i = 0; i < layer.outputs; ++i) h[slab][i] += layer.bias[i];
-          }
-        });
+        if (!linear) {
+          const Kept<T> own = kept(l, g);
+          routines_[l].values(own, layer.bias, layer.outputs);
+          routines_[l].forward(own, {}, layer.outputs, seeds, coefficients(g));
+        } else if (layer.bias) {
+          for (int i = 0; i < layer.outputs; ++i) h[slab][i] += layer.bias[i];
+        }
       };
       apply(linear ? h : z, weights_.packed[l].forward, entering(l), layer.outputs, layer.inputs,
             finish);
@@ -173,8 +177,8 @@ class Tile {
       apply(d, weights_.packed[l].transposed, dz, width, net_.layers[l].outputs,
             [&](int g, int slab) {
               if (l == 0) return;
-              activate_backward(d.from(slab, 0), kept_[l - 1].z.from(slab, 0), width, *seeds_,
-                                coefficients(g));
+              routines_[l - 1].backward(kept(l - 1, g), d.from(slab, 0), width, *seeds_,
+                                        coefficients(g));
             });
       dz = d;
     }
@@ -207,12 +211,17 @@ class Tile {
 
   V* coefficients(int group) const { return coefficients_ + Index(group) * seeds_->terms; }
 
-  struct Kept {
-    Matrix<T> z, h;
-  };
+  Kept<T> kept(int l, int group) const {
+    const auto [z, h, slopes] = kept_[l];
+    const int slab = group * streams();
+    return {z.from(slab, 0), h.from(slab, 0),
+            slopes.from(kept_slopes(net_.layers[l].activation) * group, 0)};
+  }
+
   const Weights<T>& weights_;
   const Network<T>& net_;
-  std::vector<Kept> kept_;
+  std::vector<Kept<T>> kept_;
+  std::vector<Routines<T>> routines_;
   Matrix<T> input_{}, scratch_[2]{}, transposed_{};
   V *coefficients_ = nullptr, *rows_ = nullptr;
   const Seeds<T>* seeds_ = nullptr;

@@ -15,7 +15,7 @@
 
 #include "kernels.h"
 
-#define FOSLS_UNROLL _Pragma("GCC unroll 16")
+#define FOSLS_UNROLL _Pragma("GCC unroll 32")
 
 namespace fosls {
 namespace {

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "chain.h"
 #include "linear.cuh"
 
 namespace fosls::cuda {
@@ -47,6 +48,32 @@ struct Products {
   int count, first;
 };
 
+// A point's streams, as chain.h takes them.
+template <class T>
+struct Looped {
+  const Products<T>& products;
+  int count, point;
+
+  template <class Body>
+  FOSLS_DEVICE void each_first(Body&& body) const {
+#pragma unroll 1
+    for (int s = 1; s <= products.first; ++s) body(s);
+  }
+  template <class Body>
+  FOSLS_DEVICE void each_second(Body&& body) const {
+#pragma unroll 1
+    for (int s = products.first + 1; s < count; ++s) body(s);
+  }
+  template <class Body>
+  FOSLS_DEVICE void each_product(Body&& body) const {
+#pragma unroll 1
+    for (int t = 0; t < products.count; ++t) {
+      const Term term = products.terms[t];
+      body(term.k, term.a, term.b, products.coefficients[point * products.count + t]);
+    }
+  }
+};
+
 // The streams of one quad of units at one point.
 template <class T>
 struct Streams {
@@ -80,13 +107,7 @@ FOSLS_DEVICE void activate(const Extent& tile, const Products<T>& products, cons
                            const T* packed, T* zs, T* hs) {
   share_units(tile, stage, packed, zs, hs, [&](int p, const auto& d, Streams<T> z, Streams<T> h) {
     h.set(0, d.d0);
-#pragma unroll 1
-    for (int s = 1; s < tile.count; ++s) h.set(s, d.d1 * z[s]);
-#pragma unroll 1
-    for (int t = 0; t < products.count; ++t) {
-      const Term term = products.terms[t];
-      h.add(term.k, products.coefficients[p * products.count + t] * d.d2 * z[term.a] * z[term.b]);
-    }
+    chain(d, Looped<T>{products, tile.count, p}, z, h);
   });
 }
 
@@ -95,35 +116,10 @@ template <class T>
 FOSLS_DEVICE void activate_back(const Extent& tile, const Products<T>& products, const Stage& stage,
                                 const T* packed, T* zs, T* gs) {
   share_units(tile, stage, packed, zs, gs, [&](int p, const auto& d, Streams<T> z, Streams<T> g) {
-    // The products read z of the first order and g of the second, so those are scaled last.
-    const bool plain = products.count == 0;
-    Quad<T> value = d.d1 * g[0];
+    const Looped<T> shape{products, tile.count, p};
+    chain_back(d, shape, z, g, g);
     z.set(0, d.d0);
-#pragma unroll 1
-    for (int s = 1; s < tile.count; ++s) {
-      const Quad<T> z_s = z[s], g_s = g[s];
-      value += d.d2 * z_s * g_s;
-      if (plain || s <= products.first) g.set(s, d.d1 * g_s);
-      if (plain || s > products.first) z.set(s, d.d1 * z_s);
-    }
-    if (!plain) {
-#pragma unroll 1
-      for (int t = 0; t < products.count; ++t) {
-        const Term term = products.terms[t];
-        const T c = products.coefficients[p * products.count + t];
-        const Quad<T> z_a = z[term.a], z_b = z[term.b], g_k = c * g[term.k];
-        value += d.d3 * z_a * z_b * g_k;
-        g.add(term.a, d.d2 * g_k * z_b);
-        g.add(term.b, d.d2 * g_k * z_a);
-        z.add(term.k, c * d.d2 * z_a * z_b);
-      }
-#pragma unroll 1
-      for (int s = 1; s < tile.count; ++s) {
-        const Streams<T> late = s <= products.first ? z : g;
-        late.set(s, d.d1 * late[s]);
-      }
-    }
-    g.set(0, value);
+    chain(d, shape, z, z);
   });
 }
 

@@ -9,8 +9,6 @@
 #include "activations.h"
 #include "ptx.cuh"
 
-#define FOSLS_DEVICE __device__ __forceinline__
-
 namespace fosls::cuda {
 
 FOSLS_INLINE constexpr int padded(int n) { return (n + 31) & ~31; }

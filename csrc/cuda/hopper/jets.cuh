@@ -9,6 +9,32 @@ namespace fosls::cuda::hopper {
 
 using Four = Quad<float>;  // two points of two units
 
+// A `Four` for each of P pairs of points.
+template <int P>
+struct Fours {
+  Four at[P];
+
+  template <class Function>
+  static FOSLS_DEVICE Fours of(Function&& function) {
+    Fours fours;
+#pragma unroll
+    for (int q = 0; q < P; ++q) fours.at[q] = function(q);
+    return fours;
+  }
+  FOSLS_DEVICE friend Fours operator*(const Fours& a, const Fours& b) {
+    return of([&](int q) { return a.at[q] * b.at[q]; });
+  }
+  FOSLS_DEVICE void operator+=(const Fours& b) {
+    *this = of([&](int q) { return at[q] + b.at[q]; });
+  }
+};
+
+// A stream that is known only at run time to lie from kLeast to kMost.
+template <int kLeast, int kMost>
+struct Within {
+  int s;
+};
+
 // Slots as the S streams of pairs of points. Slots that are left over are zero.
 template <int S>
 struct Jets {
@@ -27,30 +53,43 @@ struct Jets {
     return slots;
   }
 
-  // Stream s, which is known only at run time to lie from kLeast to kMost.
-  template <int kLeast, int kMost>
-  FOSLS_DEVICE Four pick(int q, int s) const {
-    Four picked = at[q][kLeast];
+  using Stream = Fours<kPairs>;
+
+  FOSLS_DEVICE Stream operator[](int s) const {
+    return Stream::of([&](int q) { return at[q][s]; });
+  }
+
+  FOSLS_DEVICE void set(int s, const Stream& stream) {
 #pragma unroll
-    for (int other = kLeast + 1; other <= kMost; ++other) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) picked[i] = s == other ? at[q][other][i] : picked[i];
-    }
-    return picked;
+    for (int q = 0; q < kPairs; ++q) at[q][s] = stream.at[q];
   }
 
   template <int kLeast, int kMost>
-  FOSLS_DEVICE void add(int q, int s, Four value) {
+  FOSLS_DEVICE Stream operator[](Within<kLeast, kMost> which) const {
+    return Stream::of([&](int q) {
+      Four picked = at[q][kLeast];
 #pragma unroll
-    for (int other = kLeast; other <= kMost; ++other) {
-      const bool chosen = kLeast == kMost || s == other;
+      for (int s = kLeast + 1; s <= kMost; ++s) picked = choose(s == which.s, at[q][s], picked);
+      return picked;
+    });
+  }
+
+  template <int kLeast, int kMost>
+  FOSLS_DEVICE void add(Within<kLeast, kMost> which, const Stream& stream) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        at[q][other][i] = chosen ? at[q][other][i] + value[i] : at[q][other][i];
+    for (int s = kLeast; s <= kMost; ++s) {
+      const bool chosen = kLeast == kMost || s == which.s;
+      set(s, Stream::of([&](int q) { return choose(chosen, at[q][s] + stream.at[q], at[q][s]); }));
     }
   }
 
  private:
+  static FOSLS_DEVICE Four choose(bool first, Four a, Four b) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) b[i] = first ? a[i] : b[i];
+    return b;
+  }
+
   template <class Body>
   static FOSLS_DEVICE void each(Body&& body) {
 #pragma unroll
@@ -87,84 +126,76 @@ FOSLS_DEVICE void settle(Jets<S>& z, float2 bias) {
   }
 }
 
-// An activation at a settled z. The products' coefficients begin at the thread's first point.
+// The S streams as chain.h takes them. No result overwrites its source here, so all streams may go
+// before the products: with those of the first order on the way back, and otherwise the second.
+// The products' coefficients begin at the thread's first point.
+template <int S, bool kBack>
+struct Unrolled {
+  const Products<float>& products;
+
+  template <class Body>
+  FOSLS_DEVICE void each_first(Body&& body) const {
+#pragma unroll
+    for (int s = 1; s < (kBack ? S : 0); ++s) body(s);
+  }
+  template <class Body>
+  FOSLS_DEVICE void each_second(Body&& body) const {
+#pragma unroll
+    for (int s = 1; s < (kBack ? 0 : S); ++s) body(s);
+  }
+  template <class Body>
+  FOSLS_DEVICE void each_product([[maybe_unused]] Body&& body) const {
+    if constexpr (S > 2) {
+#pragma unroll 1
+      for (int t = 0; t < products.count; ++t) {
+        const Term term = products.terms[t];
+        body(Within<2, S - 1>{term.k}, Within<1, S - 2>{term.a}, Within<1, S - 2>{term.b},
+             Jets<S>::Stream::of([&](int q) {
+               const float* c = products.coefficients + 2 * q * products.count + t;
+               return Four{{c[0], c[0], c[products.count], c[products.count]}};
+             }));
+      }
+    }
+  }
+};
+
+// An activation at a settled z.
 template <bool kTanh, int S>
 class Activated {
-  static constexpr int kPairs = Jets<S>::kPairs;
-
  public:
   FOSLS_DEVICE Activated(Activation activation, const Jets<S>& z, const Products<float>& products)
       : z_(z), products_(products) {
 #pragma unroll
-    for (int q = 0; q < kPairs; ++q) {
+    for (int q = 0; q < Jets<S>::kPairs; ++q) {
+      Derivatives<Four> d;
       if constexpr (kTanh) {
-        d_[q] = elementwise(z.at[q][0],
-                            [](float t) { return from_slope<Activation::tanh>(t, 1 - t * t); });
+        d = elementwise(z.at[q][0],
+                        [](float t) { return from_slope<Activation::tanh>(t, 1 - t * t); });
       } else {
-        d_[q] = any_sigma(activation, z.at[q][0]);
+        d = any_sigma(activation, z.at[q][0]);
       }
+      d_.d0.at[q] = d.d0, d_.d1.at[q] = d.d1, d_.d2.at[q] = d.d2, d_.d3.at[q] = d.d3;
     }
   }
 
   FOSLS_DEVICE Jets<S> value() const {
     Jets<S> h;
-#pragma unroll
-    for (int q = 0; q < kPairs; ++q) {
-      h.at[q][0] = d_[q].d0;
-#pragma unroll
-      for (int s = 1; s < S; ++s) h.at[q][s] = d_[q].d1 * z_.at[q][s];
-    }
-    if constexpr (S > 2) {
-      each_product([&](int q, Term term, Four c, Four z_a, Four z_b) {
-        h.template add<2, S - 1>(q, term.k, c * d_[q].d2 * z_a * z_b);
-      });
-    }
+    h.set(0, d_.d0);
+    chain(d_, Unrolled<S, false>{products_}, z_, h);
     return h;
   }
 
   // The gradient in z, given that in h.
   FOSLS_DEVICE Jets<S> back(const Jets<S>& g) const {
     Jets<S> dz;
-#pragma unroll
-    for (int q = 0; q < kPairs; ++q) {
-      Four curved{};
-#pragma unroll
-      for (int s = 0; s < S; ++s) {
-        dz.at[q][s] = d_[q].d1 * g.at[q][s];
-        if (s) curved += z_.at[q][s] * g.at[q][s];
-      }
-      if (S > 1) dz.at[q][0] += d_[q].d2 * curved;
-    }
-    if constexpr (S > 2) {
-      each_product([&](int q, Term term, Four c, Four z_a, Four z_b) {
-        const Four g_k = c * g.template pick<2, S - 1>(q, term.k);
-        dz.at[q][0] += d_[q].d3 * z_a * z_b * g_k;
-        dz.template add<1, S - 2>(q, term.a, d_[q].d2 * g_k * z_b);
-        dz.template add<1, S - 2>(q, term.b, d_[q].d2 * g_k * z_a);
-      });
-    }
+    chain_back(d_, Unrolled<S, true>{products_}, z_, g, dz);
     return dz;
   }
 
  private:
-  template <class Body>
-  FOSLS_DEVICE void each_product(Body&& body) const {
-#pragma unroll 1
-    for (int t = 0; t < products_.count; ++t) {
-      const Term term = products_.terms[t];
-#pragma unroll
-      for (int q = 0; q < kPairs; ++q) {
-        const float* c = products_.coefficients + 2 * q * products_.count + t;
-        const float one = c[0], other = c[products_.count];
-        body(q, term, Four{{one, one, other, other}}, z_.template pick<1, S - 2>(q, term.a),
-             z_.template pick<1, S - 2>(q, term.b));
-      }
-    }
-  }
-
   const Jets<S>& z_;
   const Products<float> products_;
-  Derivatives<Four> d_[kPairs];
+  Derivatives<typename Jets<S>::Stream> d_;
 };
 
 }  // namespace fosls::cuda::hopper
