@@ -220,6 +220,11 @@ class Arguments {
             int(m[1])};
   }
 
+  T* streams_gradient(py::handle tensor, const Network<T>& net, const Seeds<T>& seeds) {
+    if (tensor.is_none()) return nullptr;
+    return array(tensor, "streams_gradient", {seeds.points, seeds.count, net.layers[0].inputs});
+  }
+
  private:
   // A program's image on the device, which a CPU does without.
   const char* copy_of(const Program& program, py::handle image) {

@@ -124,10 +124,7 @@ void jet_backward(const Target& target, const py::sequence& parameters, const Co
     launch(kernels.jet_backward, net, seeds,
            in.input(cotangent, "cotangent", {seeds.points, seeds.count, in.outputs()}),
            in.array(gradient, "gradient", {net.parameters}),
-           streams_gradient.is_none()
-               ? nullptr
-               : in.array(streams_gradient, "streams_gradient",
-                          {seeds.points, seeds.count, net.layers[0].inputs}));
+           in.streams_gradient(streams_gradient, net, seeds));
   });
 }
 
@@ -149,12 +146,13 @@ void formula_and_gradient(const Target& target, const py::sequence& parameters,
                           const Codes& activations, const Flags& wanted, py::handle streams,
                           py::handle coefficients, const Codes& plan, const Program& program,
                           py::handle image, py::handle data, py::handle out, py::handle loss,
-                          py::handle gradient) {
+                          py::handle gradient, py::handle streams_gradient) {
   call(target, loss, [&](auto in, auto& kernels, auto launch) {
     const auto net = in.network(parameters, activations, wanted);
     const auto seeds = in.seeds(streams, coefficients, plan);
     launch(kernels.formula_and_gradient, net, seeds, in.formula(program, seeds, data, out, image),
-           in.array(loss, "loss", {}), in.array(gradient, "gradient", {net.parameters}));
+           in.array(loss, "loss", {}), in.array(gradient, "gradient", {net.parameters}),
+           in.streams_gradient(streams_gradient, net, seeds));
   });
 }
 

@@ -92,9 +92,9 @@ struct Kernels {
   void (*loss_and_gradient)(const Context&, const Network<T>&, const Batch<T>* batches, int count,
                             T* loss, T* gradient);
 
-  // The same for the sum of a formula over the points.
+  // The same for the sum of a formula over the points, with `streams_gradient` as above.
   void (*formula_and_gradient)(const Context&, const Network<T>&, const Seeds<T>&,
-                               const Formula<T>&, T* loss, T* gradient);
+                               const Formula<T>&, T* loss, T* gradient, T* streams_gradient);
 
   // r [points, rows] and its Jacobian [points, rows, P]. With P = 0 there is no backward.
   void (*jacobian)(const Context&, const Network<T>&, const Batch<T>&, T* r, T* matrix);

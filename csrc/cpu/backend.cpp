@@ -139,9 +139,7 @@ void jet_backward(const Context& context, const Network<T>& net, const Seeds<T>&
       tile.read(tile.cotangent(g), cotangent, g, Index(seeds.count) * tile.outputs());
     }
     worker.gradient.add(tile);
-    for (int g = 0; streams_gradient && g < tile.groups(); ++g) {
-      tile.write(streams_gradient, tile.input(g), g, Index(seeds.count) * net.layers[0].inputs);
-    }
+    if (streams_gradient) tile.write_input(streams_gradient);
   });
 }
 
@@ -169,11 +167,11 @@ void loss_and_gradient(const Context& context, const Network<T>& net, const Batc
 // A row of the formula is one of a program's, which holds a few of the tile's groups.
 template <class T>
 void formula_and_gradient(const Context& context, const Network<T>& net, const Seeds<T>& seeds,
-                          const Formula<T>& formula, T* loss, T* gradient) {
+                          const Formula<T>& formula, T* loss, T* gradient, T* streams_gradient) {
   using V = Vector<T>;
   const Batch<T> only{seeds, nullptr, nullptr, 0};
   const Index size = Index(seeds.count) * net.layers[net.depth - 1].outputs;
-  Pass<T> pass(context, net, Sweep::gradient);
+  Pass<T> pass(context, net, Sweep::gradient, streams_gradient != nullptr);
   pass.room = Index(formula.rows) * kRowVectors + std::max(formula.given, formula.extra);
   V lane{};
   for (int i = 0; i < kLanes<T>; ++i) lane[i] = i;
@@ -206,6 +204,7 @@ void formula_and_gradient(const Context& context, const Network<T>& net, const S
     }
     for (int i = 0; i < kLanes<T>; ++i) worker.loss += sum[i];
     if (pass.goes_back()) worker.gradient.add(tile);
+    if (streams_gradient) tile.write_input(streams_gradient);
   }));
 }
 

@@ -132,6 +132,14 @@ class alignas(64) Interpreter {
     return array.data + (step.plane * operands_.points + start_) * array.columns + step.offset;
   }
 
+  // Copies or adds `count` numbers, which lie some steps apart.
+  template <bool kAdd>
+  static void copy(T* to, Index to_step, const T* from, Index from_step, int count) {
+    _Pragma("GCC unroll 8") for (int p = 0; p < count; ++p, to += to_step, from += from_step) {
+      *to = kAdd ? *to + *from : *from;
+    }
+  }
+
   void execute(int index) const {
     const Step& step = program_.steps[index];
     const Pair* const pairs = program_.pairs.data() + (step.action == Action::map ? 0 : step.first);
@@ -147,18 +155,16 @@ class alignas(64) Interpreter {
       case Action::load: {
         const Array<const T> input = operands_.inputs[step.slot];
         const T* const from = find(input, step);
-        for (int p = 0; p < P; ++p) {
-          numbers(step.row)[p] = from[std::min(p, count_ - 1) * input.columns];
-        }
+        copy<false>(numbers(step.row), 1, from, input.columns, count_);
+        std::fill(numbers(step.row) + count_, numbers(step.row) + P, numbers(step.row)[count_ - 1]);
         return;
       }
       case Action::store: {
         const Array<T> output = operands_.outputs[step.slot];
-        T* to = find(output, step);
-        for (int p = 0; p < count_; ++p, to += output.columns) {
-          for (int i = 0; i < step.width; ++i) {
-            to[i] = numbers(step.row + i)[p] + (step.flag ? to[i] : 0);
-          }
+        T* const to = find(output, step);
+        for (int i = 0; i < step.width; ++i) {
+          (step.flag ? copy<true> : copy<false>)(to + i, output.columns, numbers(step.row + i), 1,
+                                                 count_);
         }
         return;
       }

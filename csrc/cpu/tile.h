@@ -118,8 +118,6 @@ class Tile {
   V* output(int group) const { return kept_.back().h[group * streams()]; }
   // Where `backward` expects the gradient in the output jet, laid out in the same way.
   V* cotangent(int group) const { return kept_.back().z[group * streams()]; }
-  // Where `backward` leaves the gradient in the seeds.
-  V* input(int group) const { return input_[group * streams()]; }
   // Room for the kernel's own use, `Capacity::rows` vectors.
   V* rows() const { return rows_; }
 
@@ -129,6 +127,11 @@ class Tile {
   }
   void write(T* array, const V* from, int group, Index size) const {
     if (size) scatter(array + point(group) * size, from, size, lanes(group), size);
+  }
+
+  // The gradient in the seeds, which `backward` has left in their place.
+  void write_input(T* array) const {
+    for (int g = 0; g < groups_; ++g) write(array, input(g), g, streams() * input_.stride);
   }
 
   void forward(const Seeds<T>& seeds, Range points) {
@@ -209,6 +212,7 @@ class Tile {
     }
   }
 
+  V* input(int group) const { return input_[group * streams()]; }
   V* coefficients(int group) const { return coefficients_ + Index(group) * seeds_->terms; }
 
   Kept<T> kept(int l, int group) const {

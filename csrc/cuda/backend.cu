@@ -202,9 +202,11 @@ void loss_and_gradient(const Context& context, const Network<T>& net, const Batc
 
 template <class T, Cores kCores>
 void formula_and_gradient(const Context& context, const Network<T>& net, const Seeds<T>& seeds,
-                          const Formula<T>& formula, T* loss, T* gradient) {
+                          const Formula<T>& formula, T* loss, T* gradient, T* streams_gradient) {
   Call<T, kCores> call(context, net, Operation::loss_and_gradient);
   call.job.formula = formula;
+  call.job.streams_gradient = streams_gradient;
+  call.job.backward |= streams_gradient != nullptr;
   const Batch<T> batch{seeds, nullptr, nullptr, formula.rows};
   call.run(&batch, 1, loss, gradient);
 }

@@ -229,11 +229,13 @@ def _results(
     slopes = [graph.function("sigmoid", total) * c for c in given[size:]]
     program = native.Program(*formula(given, [*slopes, loss, total]))
     totals = (a * streams.flatten(1)).sum(1)
-    exact = totals[:, None], totals.exp().log1p().sum(), totals.sigmoid() @ matrix[:, 0]
+    exact = [totals[:, None], totals.exp().log1p().sum(), totals.sigmoid() @ matrix[:, 0]]
+    exact.append(totals.sigmoid()[:, None, None] * pulled)
     own, code = [*map(blank, exact)], (program, upload(program, device, dtype))
     arguments = *rows[:2], plan, *code, a.to(device, dtype)
     native.formula_and_gradient(target, tensors, layers.codes, wanted, *arguments, *own)
-    yield from zip(("formula", "formula's sum", "formula's gradient"), own, exact, strict=True)
+    names = "formula", "formula's sum", "formula's gradient", "formula's input gradient"
+    yield from zip(names, own, exact, strict=True)
 
     # With enough copies of the batch, each block adds several tiles to its sums.
     narrow = all(len(weight) < 100 for weight in layers.weights)  # wide ones would need much memory

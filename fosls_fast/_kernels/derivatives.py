@@ -96,8 +96,8 @@ def trace_function(
         trace = Trace(function, inputs)
     except Untraceable as error:
         return str(error)
-    # A program takes its weights or cotangents as one tensor more.
-    if x.is_cuda and (len(trace.uniforms) >= MOST_UNIFORMS or len(inputs) >= MOST_ARRAYS):
+    # A program takes its weights or cotangents too, and two arrays from a perceptron's kernel.
+    if x.is_cuda and (len(trace.uniforms) >= MOST_UNIFORMS or len(inputs) + 3 > MOST_ARRAYS):
         return f"reads more than the {MOST_UNIFORMS - 1} tensors that they take on CUDA"
     return trace
 

@@ -172,10 +172,13 @@ def _eager_slope(values: _Values, token: Tensor, cotangents: dict[Axes, Tensor])
     return torch.cat(columns, 1)
 
 
-def _contract(cotangents: Sequence[Tensor], entries: Sequence[Tensor]) -> Tensor:
+def _contract(
+    cotangents: Sequence[Tensor], entries: Sequence[Tensor], out: Tensor | None = None
+) -> Tensor:
+    if len(entries) == entries[0].shape[1] == 1:
+        return torch.mul(cotangents[0], entries[0], out=out)
     products = [c * entry for c, entry in zip(cotangents, entries, strict=True)]
-    total = sum(products[1:], products[0])
-    return total if total.shape[1] == 1 else total.sum(1, keepdim=True)
+    return torch.sum(sum(products[1:], products[0]), 1, keepdim=True, out=out)
 
 
 class _Entries(torch.autograd.Function):
@@ -209,7 +212,7 @@ class _Slope(torch.autograd.Function):
             columns = [i for i in columns if i in needs]
             values.compute([axes for i in columns for axes in needs[i]])
             for i in columns:
-                unseen.narrow(1, i, 1).copy_(_contract(cs, values.get(needs.pop(i))))
+                _contract(cs, values.get(needs.pop(i)), unseen.narrow(1, i, 1))
 
         fill([i for i, wanted in needs.items() if all(axes in values.known for axes in wanted)])
         return _Columns.of(slope, range(slope.shape[1]), needs, fill)

@@ -77,8 +77,8 @@ class MLP(nn.Sequential):
 
 
 def perceptron(h: Tensor, activations: Sequence[str], *tensors: Any) -> Tensor:
-    """The output of the layers whose `tensors` are all weights and then all biases."""
-    weights, biases = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+    """The output of the layers whose `tensors` are each weight followed by its bias or None."""
+    weights, biases = tensors[::2], tensors[1::2]
     for weight, bias, name in zip(weights, biases, activations, strict=False):
         h = ACTIVATIONS[name]()(nn.functional.linear(h, weight, bias))
     return nn.functional.linear(h, weights[-1], biases[-1])
@@ -168,7 +168,11 @@ class Layers:
             raise TypeError(f"net must have real floating-point parameters; got {self.dtype}")
 
     def __call__(self, x: Tensor) -> Tensor:
-        return perceptron(x, self.activations, *self.weights, *self.biases)
+        return perceptron(x, self.activations, *self.paired)
+
+    @property
+    def paired(self) -> list[Tensor | None]:
+        return [tensor for pair in zip(self.weights, self.biases, strict=True) for tensor in pair]
 
     @staticmethod
     def of(net: object) -> Layers | None:

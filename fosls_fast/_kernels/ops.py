@@ -185,12 +185,16 @@ class Program:
         seeds: tuple[Tensor, Tensor, Codes],
         data: Tensor,
         extra: Tensor,
+        pulled: Tensor | None = None,
     ) -> Tensor:
-        """Run as the formula of a perceptron's loss. Gives the flat gradient, then the loss."""
+        """Run as the formula of a perceptron's loss. Gives the flat gradient, then the loss.
+
+        `pulled` takes the gradient in the seeds' streams.
+        """
         where, flat = target(data), data.new_empty(_count(parameters, wanted) + 1)
         formula = self._checked, self._image(where, data), data, extra
         native.formula_and_gradient(
-            where, parameters, activations, wanted, *seeds, *formula, flat[-1], flat[:-1]
+            where, parameters, activations, wanted, *seeds, *formula, flat[-1], flat[:-1], pulled
         )
         return flat
 

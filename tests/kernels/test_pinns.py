@@ -6,7 +6,7 @@ from networks import PINNS
 
 import fosls_fast as ff
 from fosls_fast._kernels import backend
-from fosls_fast._kernels.compiler.trace import Trace
+from fosls_fast._kernels.compiler.descent import AroundPerceptron
 
 from .modules import check_random
 from .truth import assert_agree, gradient
@@ -41,8 +41,8 @@ def test_loss_and_gradient(name, route, float64):
 )
 def test_a_perceptron_within_a_residual_can_take_its_own_kernel(name, splits, float64, monkeypatch):
     """Not so with third derivatives, pairs or gates."""
-    calls, around = [], Trace._around_perceptron
-    monkeypatch.setattr(Trace, "_around_perceptron", lambda *a: calls.append(around(*a)))
+    calls, around = [], AroundPerceptron.run
+    monkeypatch.setattr(AroundPerceptron, "run", lambda *a: calls.append(around(*a)))
     test_loss_and_gradient(name, "loss", None)
     assert len(calls) == splits
     monkeypatch.setattr(backend, "has_perceptrons", lambda like: False)
@@ -59,6 +59,7 @@ class Wrapped(torch.nn.Module):
     def __init__(self, draw, inputs, outputs):
         super().__init__()
         self.mlp = ff.MLP([inputs + 1, 5, 6, outputs], draw.choice(["tanh", "sin", "sigmoid"]))
+        self.rate = torch.nn.Parameter(torch.tensor(0.9), requires_grad=draw.random() < 0.5)
 
     def forward(self, x):
-        return x[:, :1] * self.mlp(torch.cat([x, x[:, -1:].cos()], 1)).exp()
+        return x[:, :1] * self.mlp(torch.cat([x, (self.rate * x[:, -1:]).cos()], 1)).exp()

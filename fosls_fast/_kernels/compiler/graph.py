@@ -182,6 +182,11 @@ def concat(pieces: Sequence[Node], widths: Sequence[int]) -> Node:
     return make("concat", list(map(spread, pieces, widths)), width=sum(widths))
 
 
+def columns(slot: int, start: int, width: int) -> Node:
+    """Adjacent columns of an input."""
+    return concat([make("input", data=(slot, 0, start + i)) for i in range(width)], [1] * width)
+
+
 def rebuild(node: Node, args: Sequence[Node]) -> Node:
     """The operation of `node` on other arguments, which may be narrower than its own."""
     match node.op:

@@ -1,7 +1,7 @@
 """Finds a plain perceptron inside a graph, since its own kernels beat a program.
 
-The graph then falls into three parts: a program for all that precedes the perceptron, the
-perceptron, and a formula for the loss, which runs between its sweeps.
+The graph then falls into three parts: all that precedes the perceptron, the perceptron, and a
+formula for the loss, which runs between its sweeps.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from ..cuda import MOST_LAYERS, MOST_STREAMS
 from ..network import activation_code
 from . import calculus
 from .calculus import Operator, Stream
-from .graph import MASK, ONE, Node, add_all, concat, make, ordered, part, rebuild, rewrite
+from .graph import MASK, ONE, Node, add_all, columns, make, ordered, part, rebuild, rewrite
 from .schedule import Code, formula, primitive
 
 MOST_THIN = 16  # inputs and outputs, whose layers get no tensor cores in those kernels
@@ -50,11 +50,12 @@ def _layer(node: Node, sizes: Sequence[int]) -> tuple[list[int], Node] | None:
 
 
 def split(
-    outputs: Sequence[Node], sizes: Sequence[int], trained: Container[int], slot: int
+    outputs: Sequence[Node], sizes: Sequence[int], late: Container[Node], slot: int
 ) -> Split | None:
-    """The parts, if all linear layers form one perceptron with nothing `trained` before it.
+    """The parts, if all linear layers form one perceptron.
 
     `sizes` are the uniforms'. The rows read the perceptron's streams from the input in `slot`.
+    The kernels give no gradient in the coefficients, so those depend on none of the `late` leaves.
     """
     nodes = ordered(outputs)
     ends = [node for node in nodes if _layer(node, sizes)]
@@ -73,12 +74,10 @@ def split(
             z = below
     if max(h.width, end.width) > MOST_THIN:
         return None
-    late = {node for node in nodes if node.op == "uniform" and node.data[0] in trained}
     found: list[tuple[list[int], list[Node], list[Node]]] = []
 
     def leaving(s: int) -> Node:
-        columns = [make("input", data=(slot, 0, s * end.width + o)) for o in range(end.width)]
-        return concat(columns, [1] * end.width)
+        return columns(slot, s * end.width, end.width)
 
     def carry(roots: Sequence[Node], group: int, operators: Iterable[Operator]) -> Stream:
         operators = list(operators)
@@ -101,11 +100,11 @@ def split(
     # Differentiation has rebuilt the graph, but into equal nodes wherever there was no marker.
     rows = rewrite(rows, lambda node, args: leaving(0) if node is end else rebuild(node, args))
     plan, seeds, coefficients = found[0] if found else ([0, 0], [h], [])
-    before = ordered([*seeds, *coefficients])
     if (
         len(set(slots)) < len(slots)
         or any(node.op == "linear" for node in ordered(rows))
-        or any(node.op == "derivative" or node in late for node in before)
+        or any(node.op == "derivative" for node in ordered([*seeds, *coefficients]))
+        or any(node in late for node in ordered(coefficients))
     ):
         return None
     return Split(slots, codes, h.width, plan, seeds, coefficients, rows)

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
-from itertools import pairwise
-from typing import Any, NamedTuple
+from itertools import compress, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +17,10 @@ from ..jets import Axes
 from ..nested import as_columns
 from ..network import Layers
 from ..network import perceptron as by_layers
-from . import perceptron, recording, reference
-from .calculus import Gradients, derivative, differentiate, reverse
-from .graph import MASK, ONE, ZERO, Node, add_all, make, ordered, spread
+from . import recording, reference
+from .calculus import derivative, differentiate, reverse
+from .descent import Goal, Offsets, plan, sinks_of
+from .graph import MASK, ONE, Node, add_all, make, ordered
 from .lowering import Gather, lower
 from .recording import Recorder, StandIn, Untraceable
 from .schedule import Sink, primitive, schedule
@@ -27,8 +28,6 @@ from .schedule import Sink, primitive, schedule
 MOST_CHECKED = 1 << 16  # points at which a new graph is compared with its function
 MOST_PROGRAMS = 256  # of one graph
 
-Offsets = tuple[int, ...]  # where the gradient in each uniform goes; -1 if it is not wanted
-Places = list[tuple[int, int]]  # the offset in the sums, and the size, of each piece of a vector
 _checking = ContextVar("checking", default=-1)  # the number of points
 
 
@@ -47,7 +46,7 @@ def symbolic_jet(net: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[Axes],
     recorder = recording.recorders()[-1]
     x = recorder.marker(recording.variable, x)
     if layers := Layers.of(net):  # one call takes less time to note than one for each module
-        y = recorder.marker(by_layers, x, layers.activations, *layers.weights, *layers.biases)
+        y = recorder.marker(by_layers, x, layers.activations, *layers.paired)
     else:
         y = as_columns(net(recorder.marker(Tensor.clone, x)), recording.POINTS)
     return partial(recorder.marker, recording.derivative, y, x)
@@ -78,17 +77,6 @@ class Graph:
             for axes in wanted
             for y in self.outputs
         ]
-
-
-class _Around(NamedTuple):
-    """A loss as a perceptron's kernel takes it."""
-
-    parts: perceptron.Split
-    before: ops.Program  # gives the seeds, the formula's data and the products' coefficients
-    formula: ops.Program
-    columns: list[int]  # of those three arrays
-    places: Places  # of the layers' gradient and the loss
-    extras: Places  # of the formula's extra results
 
 
 class Trace:
@@ -156,13 +144,16 @@ class Trace:
     def width(self) -> int:
         return len(self.graph.outputs)
 
-    def _program(self, key: Any, sinks: Callable[[], list[Sink]]) -> ops.Program:
+    def _compiled(self, key: Any, build: Callable[[], Any]) -> Any:
         programs = self.graph.programs
         if key not in programs:
             if len(programs) > MOST_PROGRAMS:
                 programs.clear()
-            programs[key] = ops.Program(schedule(sinks()))
+            programs[key] = build()
         return programs[key]
+
+    def _program(self, key: Any, sinks: Callable[[], list[Sink]]) -> ops.Program:
+        return self._compiled(key, lambda: ops.Program(schedule(sinks())))
 
     def values(self, wanted: tuple[Axes, ...] = ((),)) -> Tensor:
         """These derivatives of the outputs, [K, N, O]."""
@@ -196,102 +187,45 @@ class Trace:
         Returns that in each of the inputs that `inward` flags.
         """
 
-        def sinks() -> list[Sink]:
+        def roots() -> list[Node]:
             slot, nodes = len(self.inputs), enumerate(self.graph.derivatives(wanted))
             # As one scalar, so that the highest derivatives can share a stream.
             terms = [make("input", data=(slot, *divmod(i, self.width))) * node for i, node in nodes]
-            return _gradient(
-                [(differentiate([add_all(terms)])[0], MASK)], offsets, self._columns(inward)
-            )
+            return [add_all(terms)]
 
-        program = self._program(("backward", wanted, offsets, inward), sinks)
-        outputs = self._blanks(inward)
-        program.run(self.uniforms, [*self.inputs, cotangents], outputs, sums)
-        return outputs
+        goal = Goal(roots, lambda rows: (None, [(rows[0], MASK)]), offsets, inward)
+        return self._descend(
+            ("backward", wanted), goal, self.uniforms, [*self.inputs, cotangents], sums
+        )
 
     def squares(
         self, weights: Tensor, offsets: Offsets, inward: tuple[bool, ...], sums: Tensor
     ) -> list[Tensor]:
         """Add Σ weights · outputs² to the last of `sums`, and its gradient as `backward` does."""
-        if not any(inward) and backend.has_perceptrons(self.inputs[0]):
-            key, programs = ("split", len(weights), offsets, len(sums)), self.graph.programs
-            if key not in programs:
-                programs[key] = self._split(weights, offsets, sums)
-            if programs[key]:
-                self._around_perceptron(programs[key], weights, offsets, sums)
-                return []
-        program = self._program(
-            ("squares", len(weights), offsets, inward, len(sums)),
-            lambda: self._squares(
-                differentiate(self.graph.outputs), weights, offsets, self._columns(inward), sums
-            ),
+
+        def total(rows: list[Node]) -> tuple[Sink, list[tuple[Node, Node]]]:
+            slot, count = len(self.uniforms), len(weights)
+            halves = [
+                MASK * make("uniform", data=(slot, i % count)) * r for i, r in enumerate(rows)
+            ]
+            pairs = list(zip(rows, halves, strict=True))
+            loss = Sink((add_all(r * half for r, half in pairs),), len(sums) - 1)
+            return loss, [(r, 2 * half) for r, half in pairs]
+
+        goal = Goal(lambda: self.graph.outputs, total, offsets, inward)
+        key = "squares", weights.shape, sums.shape
+        return self._descend(key, goal, [*self.uniforms, weights], self.inputs, sums)
+
+    def _descend(
+        self, key: Any, goal: Goal, uniforms: list[Tensor], inputs: list[Tensor], sums: Tensor
+    ) -> list[Tensor]:
+        around = backend.has_perceptrons(inputs[0])
+        descent = self._compiled(
+            (key, goal.offsets, goal.inward, around), lambda: plan(goal, uniforms, inputs, around)
         )
-        outputs = self._blanks(inward)
-        program.run([*self.uniforms, weights], self.inputs, outputs, sums)
+        outputs = [x.new_empty(x.shape) for x in compress(inputs, goal.inward)]
+        descent.run(uniforms, inputs, outputs, sums)
         return outputs
-
-    def _squares(
-        self,
-        rows: list[Node],
-        weights: Tensor,
-        offsets: Offsets,
-        columns: dict[int, int],
-        sums: Tensor,
-    ) -> list[Sink]:
-        ws = [
-            make("uniform", data=(len(self.uniforms), i % len(weights))) for i in range(len(rows))
-        ]
-        halves = [(r, MASK * w * r) for r, w in zip(rows, ws, strict=True)]
-        loss = Sink((add_all(r * half for r, half in halves),), len(sums) - 1)
-        return [loss, *_gradient([(r, 2 * half) for r, half in halves], offsets, columns)]
-
-    def _split(self, weights: Tensor, offsets: Offsets, sums: Tensor) -> _Around | None:
-        """The programs around the graph's perceptron, if it has one."""
-        sizes, slot = [t.numel() for t in self.uniforms], len(self.inputs)
-        trained = {i for i, at in enumerate(offsets) if at >= 0}
-        if not (parts := perceptron.split(self.graph.outputs, sizes, trained, slot)):
-            return None
-        inputs, size = parts.inputs, len(parts.seeds) * sizes[parts.slots[-1]]
-        sinks = self._squares(parts.rows, weights, offsets, {slot: size}, sums)
-        summed = sinks[:-size]  # the loss, and its gradient in other uniforms than the layers
-        roots = [sink.nodes[0] for sink in (*sinks[-size:], *summed)]
-        if not (found := perceptron.between(roots, slot, size)):
-            return None
-        arrays = [[spread(seed, inputs) for seed in parts.seeds], found[1], parts.coefficients]
-        before = [
-            Sink((node,), i * node.width, output)
-            for output, nodes in enumerate(arrays)
-            for i, node in enumerate(nodes)
-        ]
-        columns = [sum(node.width for node in nodes) for nodes in arrays]
-        own = [(offsets[i], sizes[i]) for i in parts.slots if offsets[i] >= 0]
-        places = _runs([*own, (len(sums) - 1, 1)]), _runs([(s.offset, s.size) for s in summed[1:]])
-        return _Around(
-            parts, ops.Program(schedule(before)), ops.Program(found[0]), columns, *places
-        )
-
-    def _around_perceptron(
-        self, around: _Around, weights: Tensor, offsets: Offsets, sums: Tensor
-    ) -> None:
-        parts, like = around.parts, self.inputs[0]
-        arrays = [like.new_empty(len(like), columns) for columns in around.columns]
-        last = 3 if parts.coefficients else 2
-        around.before.run([*self.uniforms, weights], self.inputs, arrays[:last])
-        seeds, data, coefficients = arrays
-        tensors = [self.uniforms[slot] for slot in parts.slots]
-        wanted = [offsets[slot] >= 0 for slot in parts.slots]
-        jet = seeds.view(len(like), len(parts.seeds), parts.inputs), coefficients, parts.plan
-        extra = like.new_empty(len(like), sum(size for _, size in around.extras))
-        flat = around.formula.between(tensors, parts.codes, wanted, jet, data, extra)
-        _add_at(sums, around.places, flat)
-        if around.extras:
-            _add_at(sums, around.extras, extra.sum(0))
-
-    def _columns(self, inward: tuple[bool, ...]) -> dict[int, int]:
-        return {slot: self.inputs[slot].shape[1] for slot, want in enumerate(inward) if want}
-
-    def _blanks(self, inward: tuple[bool, ...]) -> list[Tensor]:
-        return [x.new_empty(x.shape) for x, want in zip(self.inputs, inward, strict=True) if want]
 
     def jacobian(self, offsets: Offsets, size: int) -> tuple[Tensor, Tensor]:
         """The outputs [N, R], and their derivatives [N, R, size] in the uniforms."""
@@ -304,7 +238,7 @@ class Trace:
                     [(row, MASK)], {k for k, at in enumerate(offsets) if at >= 0}, set()
                 )
                 columns += [
-                    s._replace(offset=s.offset + i * size, slot=1) for s in _sinks(found, offsets)
+                    s._replace(offset=s.offset + i * size, slot=1) for s in sinks_of(found, offsets)
                 ]
             spans = sorted({(sink.offset, sink.offset + sink.size) for sink in columns})
             edges = pairwise([(0, 0), *spans, (len(rows) * size, 0)])
@@ -325,49 +259,12 @@ class Trace:
         return r, matrix.view(len(like), self.width, size)
 
 
-def _runs(places: Places) -> Places:
-    """The same with adjacent pieces joined."""
-    runs: Places = []
-    for at, size in places:
-        start = runs.pop()[0] if runs and sum(runs[-1]) == at else at
-        runs.append((start, at + size - start))
-    return runs
-
-
-def _add_at(sums: Tensor, places: Places, flat: Tensor) -> None:
-    if places == [(0, len(sums))]:
-        sums += flat
-        return
-    pieces = flat.split_with_sizes([size for _, size in places])
-    torch._foreach_add_([sums.narrow(0, *place) for place in places], pieces)
-
-
 def _move(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     if tensor.device == device:
         return tensor if tensor.dtype == dtype else tensor.to(dtype)
     if tensor.ndim == 0 and tensor.is_cpu and not tensor.requires_grad:  # a copy would wait
         return torch.full((), tensor.item(), dtype=dtype, device=device)
     return tensor.to(device, dtype)
-
-
-def _gradient(
-    cotangents: list[tuple[Node, Node]], offsets: Offsets, columns: dict[int, int]
-) -> list[Sink]:
-    """The gradient in the uniforms, and as an output in each input whose `columns` are given."""
-    found = reverse(cotangents, {i for i, at in enumerate(offsets) if at >= 0}, set(columns))
-    return _sinks(found, offsets) + [
-        Sink((found.leaves.get(make("input", data=(slot, 0, column)), ZERO),), column, output)
-        for output, (slot, count) in enumerate(columns.items())
-        for column in range(count)
-    ]
-
-
-def _sinks(found: Gradients, offsets: Offsets) -> list[Sink]:
-    vectors = [(node.data, g) for node, g in found.leaves.items() if node.op == "uniform"]
-    return [Sink((g,), offsets[slot] + start) for (slot, start), g in vectors] + [
-        Sink((h, g) if matrix.transposed else (g, h), offsets[matrix.slot] + matrix.offset)
-        for matrix, g, h in found.matrices
-    ]
 
 
 def lay_out(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Offsets, int]:

@@ -99,7 +99,8 @@ bool run(const Kernels<T>& kernels, bool tf32, int points, int count, std::vecto
   }
   const Formula<T> formula{code.data(), size + 2, 2 * size + 3, input(points), output(points),
                            1,           1};
-  kernels.formula_and_gradient(context, net, seeds, formula, output(1), output(parameters));
+  kernels.formula_and_gradient(context, net, seeds, formula, output(1), output(parameters),
+                               output(points * count * in));
   kernels.jacobian(context, net, batches[0], output(points * rows),
                    output(points * rows * parameters));
   const Program program = every_step(widths[1]);
