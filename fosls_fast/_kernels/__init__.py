@@ -2,7 +2,8 @@
 
 from .backend import backend_info
 from .batch import Batch, Seeds
-from .derivatives import Network, batch_rows, first_tensor, jet
+from .compiler.trace import Trace, is_symbolic
+from .derivatives import Network, batch_rows, first_tensor, jet, trace_function, trace_network
 from .fusion import fuse
 from .jets import Jet, LazyJet
 from .network import MLP, Layers, Sine
@@ -19,16 +20,20 @@ __all__ = [
     "Pointwise",
     "Seeds",
     "Sine",
+    "Trace",
     "backend_info",
     "batch_rows",
     "cholesky",
     "first_tensor",
     "fuse",
     "gram",
+    "is_symbolic",
     "jacobian",
     "jet",
     "jet_forward",
     "residuals",
     "loss_and_gradient",
     "sum_squares",
+    "trace_function",
+    "trace_network",
 ]

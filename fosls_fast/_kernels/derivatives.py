@@ -83,7 +83,7 @@ def _unless_kinked(net: Network, source: Callable[[Axes], Tensor]) -> Callable[[
 
 
 def trace_function(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor], backend: str
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], backend: str, gather: bool = False
 ) -> Trace | str | None:
     """The trace of `function(*inputs)`, or what it does that the kernels cannot.
 
@@ -93,11 +93,11 @@ def trace_function(
     if torch.compiler.is_compiling() or not is_fused(backend, x.device, x.dtype, programs=True):
         return None
     try:
-        trace = Trace(function, inputs)
+        trace = Trace(function, inputs, gather)
     except Untraceable as error:
         return str(error)
     # A program takes its weights or cotangents too, and two arrays from a perceptron's kernel.
-    if x.is_cuda and (len(trace.uniforms) >= MOST_UNIFORMS or len(inputs) + 3 > MOST_ARRAYS):
+    if x.is_cuda and (len(trace.uniforms) >= MOST_UNIFORMS or len(trace.inputs) + 3 > MOST_ARRAYS):
         return f"reads more than the {MOST_UNIFORMS - 1} tensors that they take on CUDA"
     return trace
 

@@ -29,15 +29,15 @@ class Pointwise:
         self, function: Callable[..., Tensor], inputs: Sequence[Tensor], backend: str
     ) -> None:
         self.function, self.inputs = function, inputs
-        trace = trace_function(function, inputs, backend)
+        gather = not any([x.requires_grad for x in inputs])  # as `jacobian` then takes few points
+        trace = trace_function(function, inputs, backend, gather)
         self.trace = trace if isinstance(trace, Trace) else None
 
     def at(self, some: Callable[[Tensor], Tensor]) -> Pointwise:
         """The same at the points that `some` takes from a tensor."""
         other = copy.copy(self)
-        other.inputs, other.trace = list(map(some, self.inputs)), copy.copy(self.trace)
-        if other.trace:
-            other.trace.inputs = list(map(some, other.trace.inputs))
+        other.inputs = list(map(some, self.inputs))
+        other.trace = self.trace and self.trace.at(list(map(some, self.trace.inputs)))
         return other
 
     def rows(self) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._kernels import Jet
+from .._kernels import Jet, Trace, trace_function
 
 
 class Rows(NamedTuple):
@@ -45,3 +45,26 @@ def linearise(residual: Callable[[Jet], Tensor], about: Jet) -> Rows:
     if not any(part.any() for part in about):
         return rows
     return rows._replace(target=rows.target + rows.times(about))
+
+
+def trace_rows(residual: Callable[[Jet], Tensor], streams: Tensor, axes: int) -> Trace | None:
+    """A residual as a function of a jet's `streams` [N, S, O], if the kernels can follow it.
+
+    All that it computes without the jet is computed now, and becomes the trace's second input.
+    """
+    points, count, outputs = streams.shape
+
+    def rows(streams: Tensor) -> Tensor:
+        flat = count == 1 + axes  # a trace takes no empty slice
+        second = zero_jet(points, outputs, 0).second if flat else streams[:, 1 + axes :].mT
+        return residual(Jet(streams[:, 0], streams[:, 1 : 1 + axes].mT, second))
+
+    trace = trace_function(rows, [streams], "auto", gather=True)
+    return trace if isinstance(trace, Trace) else None
+
+
+def affine_rows(trace: Trace, axes: int, outputs: int) -> Rows:
+    """What `linearise` gives, from a trace at the zero jet."""
+    r, slopes = trace.tangent()
+    a = slopes.unflatten(2, (-1, outputs)).mT
+    return Rows(a[..., 0], a[..., 1 : 1 + axes], a[..., 1 + axes :], -r)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import Jet
-from .._lsq.derivatives import Pairs, derive, product
+from .._lsq.derivatives import Pairs, derive, derive_compiled, product
 from .._problems.data import At, evaluate
 from .._problems.problems import Heat, Problem
 from .differences import find_jump, strictly_in
@@ -46,11 +46,15 @@ class Trial:
         g, d = self.form(points).chunk(2, 1)
         return g + d * outputs
 
-    def lift(self, points: Tensor, pairs: Pairs) -> Callable[[Jet], Jet]:
-        """The function from the network's jet at points to the fields' jet."""
+    def lift(self, points: Tensor, pairs: Pairs, often: bool = False) -> Callable[[Jet], Jet]:
+        """The function from the network's jet at points to the fields' jet.
+
+        If that is wanted `often`, the library's own form is compiled.
+        """
         if self.form is None:
             return lambda jet: jet
-        halves = [part.chunk(2, 1) for part in derive(self.form, points, pairs)]
+        way = derive_compiled if often and isinstance(self.form, Form) else derive
+        halves = [part.chunk(2, 1) for part in way(self.form, points, pairs)]
         g, d = (Jet(*parts) for parts in zip(*halves, strict=True))
         return lambda jet: Jet(*map(torch.add, g, product(d, jet, pairs)))
 

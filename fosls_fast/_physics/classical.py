@@ -1,6 +1,7 @@
 """The residuals that need derivatives of Λ: the second-order equation and the eigenframe system.
 
 Users give Λ by its values, so those derivatives are finite differences, good to about 1e-10.
+Only a nonlinear Λ that the kernels trace is differentiated exactly.
 """
 
 from __future__ import annotations
@@ -12,9 +13,10 @@ from itertools import combinations_with_replacement
 import torch
 from torch import Tensor
 
-from .._kernels import Jet
+from .._kernels import Jet, is_symbolic
+from .._kernels import jet as derivatives
 from .._lsq.derivatives import Pairs
-from .._problems.conductivity import Conductivity, Eigenpairs, eigenpairs, is_uniform
+from .._problems.conductivity import Conductivity, Eigenpairs, eigenpairs, is_nonlinear, is_uniform
 from .._problems.data import At, evaluate, require
 from .._problems.geometry import Domain
 from .._problems.problems import Medium, Problem
@@ -38,7 +40,16 @@ def heat(medium: Medium, domain: Domain, at: At, jet: Jet) -> Tensor:
         (1 if i == j else 2) * matrix[:, i, j] * jet.second[:, 0, k]
         for k, (i, j) in enumerate(space_pairs(d))
     )
-    if not is_uniform(medium.conductivity):
+    if is_nonlinear(medium.conductivity) and is_symbolic(u):  # differences would need float64
+
+        def entries(z: Tensor) -> Tensor:
+            return _matrix(medium.conductivity, at._replace(x=z[:, :d], u=z[:, d])).flatten(1)
+
+        slopes = derivatives(entries, torch.cat([at.x, u[:, None]], 1)).first.unflatten(1, (d, d))
+        for i in range(d):
+            row = slopes[:, i, :, i] + slopes[:, i, :, d] * gradient[:, i, None]
+            divergence = divergence + (row * gradient).sum(1)
+    elif not is_uniform(medium.conductivity):
 
         def shifted(axis: int, x: Tensor, shift: Tensor) -> Tensor:
             there = at._replace(x=x, u=u + shift * gradient[:, axis])

@@ -12,6 +12,8 @@ import torch
 from numpy.polynomial import chebyshev
 from torch import Tensor
 
+from .._kernels import is_symbolic
+
 SIZES = {1: (16, 64, 256, 1024), 2: (16, 48, 128), 3: (16, 40)}  # nodes an axis, tried in turn
 TIGHT, LOOSE = 1e-11, 1e-6  # the misfit sought, and the most that is accepted (float32 data)
 
@@ -73,7 +75,8 @@ class Series:
         return Series(terms @ torch.linalg.pinv(basis, rtol=1e-6) @ values[:, None], *box)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _Evaluate.apply(x, self).reshape(len(x), *self.shape)
+        values = self._values(x) if is_symbolic(x) else _Evaluate.apply(x, self)
+        return values.reshape(len(x), *self.shape)
 
     def derivative(self, axis: int) -> Series:
         """The series of ∂/∂x_axis."""
@@ -87,12 +90,29 @@ class Series:
 
     def _values(self, x: Tensor) -> Tensor:
         c = self.coefficients
-        unit = 2 * (x.detach().numpy() - self.lo) / np.subtract(self.hi, self.lo) - 1
-        bases = [chebyshev.chebvander(unit[:, i], n - 1) for i, n in enumerate(c.shape[:-1])]
-        values = torch.from_numpy(bases[0]) @ c.flatten(1)
-        for basis in map(torch.from_numpy, bases[1:]):
+        ends = zip(x.unbind(1), self.lo, self.hi, c.shape, strict=False)
+        bases = [_polynomials(2 * (s - a) / (b - a) - 1, n) for s, a, b, n in ends]
+        values = bases[0] @ c.flatten(1)
+        for basis in bases[1:]:
             values = (basis[:, None] @ values.unflatten(1, (basis.shape[1], -1)))[:, 0]
         return values
+
+
+def _polynomials(x: Tensor, n: int) -> Tensor:
+    """T_0 to T_(n-1) at points [N], as [N, n].
+
+    NumPy's recurrence is a step for each. In a trace, whose steps are dear, the formulas for the
+    sum of two angles double their number at once: T_k = cos kθ, and U_k = sin kθ / sin θ.
+    """
+    if not is_symbolic(x):
+        return torch.from_numpy(chebyshev.chebvander(x.detach().numpy(), n - 1))
+    x = x[:, None]
+    t, u, cosine, sine = torch.ones_like(x), torch.zeros_like(x), x, torch.ones_like(x)
+    while t.shape[1] < n:
+        bent = (1 - x * x) * sine
+        t, u = torch.cat([t, cosine * t - bent * u], 1), torch.cat([u, cosine * u + sine * t], 1)
+        cosine, sine = cosine * cosine - bent * sine, 2 * cosine * sine
+    return t[:, :n]
 
 
 class _Evaluate(torch.autograd.Function):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._kernels import is_symbolic
 from .data import At, Datum, Nonlinear, as_float64, call, datum, require, scalars, varies
 
 
@@ -108,13 +109,14 @@ def eigenpairs(conductivity: Conductivity, at: At, name: str = "conductivity") -
     if result.shape == (n, d, d) or (constant and result.ndim == 2):
         values, vectors = _decompose(result.reshape(-1, d, d), name, at)
         return Eigenpairs(values.expand(n, d), vectors.expand(n, d, d))
-    if result.numel() not in (1, n):
+    if result.numel() not in (1, n) and not is_symbolic(result):
         raise ValueError(
             f"{name} returned shape {list(result.shape)} for {n} points; "
             f"return [N] or [N, {d}, {d}]"
         )
-    values = _positive(result, name, at)[:, None].expand(n, d)
-    return Eigenpairs(values, torch.eye(d, dtype=torch.float64).expand(n, d, d))
+    values = _positive(result, name, at)[:, None].expand(-1, d)
+    vectors = torch.eye(d, dtype=torch.float64).expand(1 if is_symbolic(result) else n, d, d)
+    return Eigenpairs(values, vectors)
 
 
 def _call(value: Any, name: str, at: At) -> Tensor:
@@ -124,6 +126,8 @@ def _call(value: Any, name: str, at: At) -> Tensor:
 
 def _positive(result: Tensor, name: str, at: At) -> Tensor:
     result = scalars(result, name, at)
+    if is_symbolic(result):  # the kernels cannot raise, so the caller looks into a NaN
+        return torch.where(result > 0, result, torch.nan)
     require(result > 0, f"{name} is not positive", at)
     return result
 

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .._kernels import is_symbolic
+
 
 class At(NamedTuple):
     """Where data are wanted: positions [N, d], times [N], and u [N] for nonlinear data."""
@@ -49,6 +51,8 @@ def as_float64(value: Any, name: str) -> Tensor:
     """A number, nested list, array or tensor as a float64 CPU tensor with no graph."""
     if isinstance(value, Tensor) and not value.is_complex():
         return value.detach().to("cpu", torch.float64)
+    if type(value) is float:  # the usual case, for which a masked array is slow
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
     try:
         array = np.ma.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -127,6 +131,9 @@ def require_arguments(value: Any, name: str, timed: bool) -> None:
 def call(value: Any, name: str, at: At) -> Tensor:
     """The raw result of a datum at points, of whatever shape it has."""
     if isinstance(value, Nonlinear):
+        if is_symbolic(at.u):  # which finds the derivatives itself
+            with _calling():
+                return value.function(*(part.clone() for part in at if part is not None))
         return _tangent(value, name, at)
     if not callable(value):
         return torch.as_tensor(value, dtype=torch.float64)
@@ -140,6 +147,8 @@ def evaluate(value: Datum, name: str, at: At) -> Tensor:
 
 def scalars(result: Tensor, name: str, at: At) -> Tensor:
     """A result of shape [N], [N, 1] or a scalar, as finite values [N]."""
+    if is_symbolic(result):
+        return result.reshape(len(result))
     n = len(at.x)
     if result.shape not in ((), (1,), (n,), (n, 1)):
         raise ValueError(
@@ -199,11 +208,17 @@ class _Unreadable:
     __array__ = __bool__ = __eq__ = __ne__ = _refuse
 
 
-def _attempt(function: Callable[..., Any], name: str, arguments: dict[str, Tensor]) -> Tensor:
-    """Call a user's function on copies of its arguments: tensors or, failing that, arrays."""
-    # Sources made by autograd need gradients on; NumPy warns about torch's __array_wrap__.
+@contextlib.contextmanager
+def _calling() -> Iterator[None]:
+    """Sources made by autograd need gradients on; NumPy warns about torch's __array_wrap__."""
     with torch.enable_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "__array_wrap__", DeprecationWarning)
+        yield
+
+
+def _attempt(function: Callable[..., Any], name: str, arguments: dict[str, Tensor]) -> Tensor:
+    """Call a user's function on copies of its arguments: tensors or, failing that, arrays."""
+    with _calling():
         try:
             result = function(*(value.clone() for value in arguments.values()))
         except (TypeError, AttributeError, ValueError, RuntimeError, IndexError) as error:

@@ -1,7 +1,8 @@
-"""Evaluates the library's terms, whose residuals run in float64 on the CPU.
+"""Evaluates the library's terms, whose residuals are written for float64 on the CPU.
 
 An affine residual is turned once into rows A·jet - b, which the kernels take from then on. Any
-other runs at each step on the network's jet, and is linearised there for its Jacobian.
+other is traced once, and joins the network's pass. Failing that it runs at each step on the
+network's jet, and is linearised there for its Jacobian.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,17 +21,21 @@ from .._kernels import (
     Jet,
     Pointwise,
     Seeds,
+    Trace,
     batch_rows,
     jacobian,
     jet_forward,
     loss_and_gradient,
 )
-from .._lsq.derivatives import derive
-from .._lsq.rows import linearise, zero_jet
+from .._kernels.backend import transform
+from .._kernels.compiler.trace import Graph
+from .._lsq.derivatives import derive, derive_compiled
+from .._lsq.rows import affine_rows, linearise, trace_rows, zero_jet
 from .._lsq.streams import as_jet, as_seeds, compress, join, structure
 from .terms import Function, Index, Place, Squares, Subject, Term, lasting
 
 BLOCK = 1 << 15  # points whose rows are built at once, which bounds the workspace
+ROUNDING = 2e-5  # the most relative error of a residual that is evaluated in float32
 
 
 class _Library:
@@ -50,15 +56,21 @@ class _Library:
     def _prepare(self, block: slice | Tensor) -> tuple[Jet, Function]:
         """The jet of the network's inputs at some points, and the rows there."""
         with lasting():
-            inputs = derive(self._inputs, self.term.points[block], self.term.pairs)
+            way = derive_compiled if self.term.often and self.term.inputs else derive
+            inputs = way(self._inputs, self.term.points[block], self.term.pairs)
             residual = self.term.residual(block)
-        return inputs, lambda jet: self._factor * residual(jet)
+            factor = torch.tensor(self._factor, dtype=torch.float64)  # no constant of a trace
+        return inputs, lambda jet: factor * residual(jet)
 
     def _tangent(self, inputs: Jet, rows: Function, about: Jet | None = None) -> Batch:
         with lasting():
-            n, _, axes = inputs.first.shape
-            about = about or zero_jet(n, self.outputs, axes, len(self.term.pairs))
-            return compress(linearise(rows, about), inputs, self.term.pairs)
+            (n, _, axes), pairs = inputs.first.shape, self.term.pairs
+            if self.term.often and self.term.linear:
+                zeros = inputs.value.new_zeros(n, 1 + axes + len(pairs), self.outputs)
+                if trace := trace_rows(rows, zeros, axes):
+                    return compress(affine_rows(trace, axes, self.outputs), inputs, pairs)
+            about = about or zero_jet(n, self.outputs, axes, len(pairs))
+            return compress(linearise(rows, about), inputs, pairs)
 
     def check(self) -> None:
         """Refuse bad data now, not at the first step."""
@@ -151,10 +163,77 @@ class Linear(_Library):
         )
 
 
+class _Inlined(NamedTuple):
+    graph: Graph  # of the network's output streams and the data
+    products: tuple[tuple[int, int, int], ...]
+    inputs: list[Tensor]  # the seeds' streams, and the data if there are any
+    uniforms: list[Tensor]
+
+
 class Nonlinear(_Library):
     """A term whose residual is evaluated at every step."""
 
     _all: list[tuple[Jet, Function]] | None = None
+    _state: Any = None  # the place of `_inlined`, and what the term's `watch` gave then
+    _inlined: _Inlined | None = None
+
+    def check(self) -> None:
+        if not self.term.often:
+            super().check()
+
+    def _traced(self, subject: Subject, index: Index) -> Pointwise | None:
+        if self.backend == "reference" or transform() or torch.compiler.is_compiling():
+            return None
+        if self._state is None or self._state[0] != subject.place or self._changed():
+            with lasting():
+                self._inlined = self._inline(subject.place)
+            watch = self._inlined and self.term.watch
+            self._state = subject.place, watch and watch()
+        if not self._inlined:
+            return None
+        graph, products, inputs, uniforms = self._inlined
+
+        def rows(streams: Tensor, *data: Tensor) -> Tensor:
+            out = batch_rows(subject.net, self.backend, products, streams)
+            if out.shape[1] != streams.shape[1] * self.outputs:
+                raise ValueError(f"net must have {self.outputs} outputs for this loss")
+            return graph([out, *data], uniforms)
+
+        chosen = inputs if index is None or not self.share else [x[index] for x in inputs]
+        return Pointwise(rows, chosen, self.backend)
+
+    def _changed(self) -> bool:
+        return bool(self._inlined and self.term.watch and self.term.watch() != self._state[1])
+
+    def _inline(self, place: Place) -> _Inlined | None:
+        """The residual as a graph, if it has one that keeps its digits in this precision."""
+        traces, seeds = list[Trace](), list[Seeds]()
+        for inputs, rows in map(self._prepare, self._blocks):
+            seeds.append(as_seeds(inputs, self.term.pairs))
+            shape = *seeds[-1].streams.shape[:2], self.outputs
+            wave = torch.arange(math.prod(shape[1:]), dtype=torch.float64).cos().view(shape[1:])
+            trace = trace_rows(rows, (0.1 * wave).expand(shape), seeds[-1].first)
+            if not trace or (traces and trace.graph is not traces[0].graph):
+                return None
+            traces.append(trace)
+        last = traces[-1]
+        if place[0] != torch.float64:  # as where u varies little about a large offset
+            rough = last.at([x.float() for x in last.inputs])
+            rough.uniforms = [t.float() for t in last.uniforms]
+            exact = last.values().nan_to_num()
+            if not (rough.values().nan_to_num() - exact).norm() <= ROUNDING * exact.norm():
+                return None
+        arrays = zip(
+            *[[s.streams, *t.inputs[1:]] for s, t in zip(seeds, traces, strict=True)], strict=True
+        )
+        joined = [_cat(list(parts)).to(*place[::-1]).contiguous() for parts in arrays]
+        uniforms = [tensor.detach().to(*place[::-1], copy=True) for tensor in last.uniforms]
+        return _Inlined(last.graph, seeds[0].products, joined, uniforms)
+
+    @torch.no_grad()
+    def explain(self, subject: Subject) -> None:
+        """Raise what the data have to say about a loss that is not finite."""
+        self._by_torch(subject, None)
 
     def _prepared(self, index: Index) -> list[tuple[Jet, Function]]:
         if index is not None and self.share:
@@ -183,17 +262,25 @@ class Nonlinear(_Library):
         return as_jet(out.to("cpu", torch.float64), seeds.first)
 
     def rows(self, subject: Subject, index: Index) -> Tensor:
+        traced = self._traced(subject, index)
+        return traced.rows() if traced else self._by_torch(subject, index)
+
+    def _by_torch(self, subject: Subject, index: Index) -> Tensor:
         jets = [(rows, self._jet(subject, inputs)) for inputs, rows in self._prepared(index)]
         with torch.device("cpu"):
             return _cat([rows(jet) for rows, jet in jets]).to(*subject.place[::-1])
 
-    def squares(self, subject: Subject, index: Index, weights: Tensor) -> Tensor:
-        return (self.rows(subject, index).square().sum(0) * weights).sum()
+    def squares(self, subject: Subject, index: Index, weights: Tensor) -> Squares:
+        if traced := self._traced(subject, index):
+            return [traced]
+        return (self._by_torch(subject, index).square().sum(0) * weights).sum()
 
     @torch.no_grad()
     def jacobian(
         self, subject: Subject, index: Index, parameters: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
+        if traced := self._traced(subject, index):
+            return traced.jacobian(parameters)
         batches = [
             self._tangent(inputs, rows, self._jet(subject, inputs)).to(*subject.place)
             for inputs, rows in self._prepared(index)
@@ -204,7 +291,8 @@ class Nonlinear(_Library):
         return self._streams(subject, self._seeds(subject, self._prepared(None)[0][0])).parameters()
 
     def capturable(self, subject: Subject) -> bool:
-        return False
+        traced = self._traced(subject, None)
+        return bool(traced and traced.trace)
 
 
 def _cat(parts: list[Tensor]) -> Tensor:

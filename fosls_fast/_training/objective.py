@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._kernels import Batch, Network, loss_and_gradient, sum_squares
+from .._kernels.backend import transform
 from .._kernels.cuda import waits_for_card
 from .._kernels.nested import gradients
 from .._lsq.streams import join, structure
@@ -54,6 +55,7 @@ class Objective:
             else:
                 library.check()
             self._evaluators.append(library)
+        self._nonlinear = [each for each in self._evaluators if isinstance(each, Nonlinear)]
 
     def value(self, net: Network) -> Tensor:
         """The objective, differentiable in all that it reads."""
@@ -64,11 +66,14 @@ class Objective:
             for evaluator, weights in zip(self._evaluators, weighing.weights, strict=True)
             if not (subject.layers and isinstance(evaluator, Linear))
         ]
+        others = []
         if subject.layers and weighing.linear:
-            return self.ranks.total(
-                _add(parts, loss_and_gradient(subject.layers, weighing.batches(), self.backend))
-            )
-        return self.ranks.total(_add(parts))
+            others.append(loss_and_gradient(subject.layers, weighing.batches(), self.backend))
+        total = _add(parts, *others)
+        if self._nonlinear and total.is_cpu and not transform() and total.isnan():
+            for evaluator in self._nonlinear:
+                evaluator.explain(subject)
+        return self.ranks.total(total)
 
     def parts(self, net: Network) -> dict[str, Tensor]:
         """The named parts, before their weights."""

@@ -29,7 +29,8 @@ class Term:
     `residual(block)` is the function from the network's jet at `points[block]` to rows [N, R], in
     float64 on the CPU. `names` has a name for each row, or one for all. Terms of one name add up
     to a part of the loss, which is reported before its `weight`. `inputs`, if given, maps the
-    points to the network's inputs in place of the objective's own map.
+    points to the network's inputs in place of the objective's own map. A term that is built
+    `often` repays compiling its rows. `watch` gives numbers that change if its functions do.
     """
 
     names: tuple[str, ...]
@@ -40,6 +41,8 @@ class Term:
     weight: float = 1.0
     share: float = 1.0
     inputs: Callable[[Tensor], Tensor] | None = None
+    often: bool = False
+    watch: Callable[[], list[Any]] | None = None
 
 
 @dataclass(frozen=True, eq=False)

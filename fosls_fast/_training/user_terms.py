@@ -1,4 +1,4 @@
-"""Evaluates a user's residual, which is called at every step, so nothing it reads goes stale."""
+"""Evaluates a user's residual, which is called at each step unless it cannot have changed."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._kernels import Jet, LazyJet, Pointwise, jet
+from .._kernels import Jet, Layers, LazyJet, Pointwise, jet
 from .._kernels.backend import transform
 from .._kernels.jets import Axes
 from .._kernels.nested import dense_jacobian, gradients, leaves, variable
+from .closure import unchanged
 from .terms import FLOAT64, Index, Place, Squares, Subject, UserTerm, lasting
 
 Read = dict[tuple[int, Axes], Tensor]  # the derivatives that a function read, by group and axes
@@ -59,7 +60,8 @@ class User:
         self._factors: dict[Place, Tensor] = {}
         self._data: tuple[object, Tensor] | None = None
         self._untraced: object = None  # the network with which the residual could not be traced
-        self._way = 0
+        self._last: tuple[object, Callable[[], bool], Pointwise] | None = None
+        self._calls = self._way = 0
         self._read: list[tuple[int, Axes]] = []
 
     def _points(self, place: Place) -> list[Tensor]:
@@ -98,12 +100,22 @@ class User:
             jets = [jet(model, x, term.pairs, self.backend) for x in xs]
             return call(term, xs, jets, inputs[len(groups) :]) * factor
 
-        # The trace is checked at all the points, since the function may have counted them.
         inputs = [*groups, *self._given(subject.place)]
-        pointwise = Pointwise(rows, inputs, self.backend)
-        if pointwise.trace is None:
-            self._untraced = subject.net
-            return None
+        # The last trace holds these tensors, so their ids are not used again.
+        state = isinstance(model, Layers) and (model.codes, *map(id, [*model.paired, *inputs]))
+        if self._last and state == self._last[0] and self._last[1]():
+            pointwise = self._last[2]
+        else:
+            # The trace is checked at all the points, since the function may have counted them.
+            pointwise, self._last = Pointwise(rows, inputs, self.backend), None
+            if pointwise.trace is None:
+                self._untraced = subject.net
+                return None
+            self._calls += 1
+            # Looking through the code costs several steps, so it is done ever more rarely.
+            due = state and self._calls > 1 and self._calls.bit_count() == 1
+            if due and pointwise.trace.live and (same := unchanged(term.function)):
+                self._last = state, same, pointwise
         whole = index is None and len(self.share) == len(term.points)
         return pointwise if whole else pointwise.at(partial(self._own, index=index))
 

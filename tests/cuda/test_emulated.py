@@ -20,6 +20,7 @@ from ..kernels.truth import (
     shaped_case,
     trained,
 )
+from ..losses import test_one_pass
 
 F32, F64 = torch.float32, torch.float64
 WGMMA = ""  # the engine is not forced
@@ -108,6 +109,13 @@ def test_random_modules_and_residuals(trusted, seed):
 def test_random_residuals_around_a_perceptron(trusted, seed):
     trusted.cards.forced, dtype = VARIANTS[-1 - seed % 4]
     check_random(seed, dtype, "fused", [5, 230][seed % 3 == 0], test_pinns.Wrapped, most_order=2)
+
+
+def test_a_nonlinear_loss_of_the_library(trusted):
+    kind, problem = test_one_pass.NONLINEAR["conductivity"]
+    loss, reference = (kind(problem, 20, backend=backend) for backend in ("fused", "reference"))
+    test_one_pass.assert_same(loss, reference, net := MLP([2, 9, 9, 3]), 1e-5)
+    assert loss.objective.capturable(net)
 
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)

@@ -104,6 +104,8 @@ POINTWISE = {
     "asin": lambda z: torch.asin(z / 4),
     "acos": lambda z: torch.acos(z / 4),
     "asinh": torch.asinh,
+    "acosh": lambda z: torch.acosh(1.5 + z * z),
+    "special_erfcx": lambda z: torch.special.erfcx(z / 4) + torch.special.erfcx(4.25 + z / 8),
     "atanh": lambda z: torch.atanh(z / 4),
     "tan": lambda z: torch.tan(z / 4),
     "pow": lambda z: z**3 + positive(z) ** 1.3 + positive(z) ** -1.5 + 2**z,

@@ -1,4 +1,4 @@
-"""The gradient of a sum over points: by one program, or by a perceptron's kernel and its helpers."""
+"""The gradient of a sum over points: by one program, or around a perceptron's kernel."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def plan(
     if perceptrons and (around := _around(goal, roots, wanted, sizes, len(inputs))):
         return around
     loss, cotangents = goal.total(differentiate(roots))
-    sinks = _gradient(cotangents, goal.offsets, wanted)
+    sinks = gradient(cotangents, goal.offsets, wanted)
     return ops.Program(schedule([loss, *sinks] if loss else sinks))
 
 
@@ -86,7 +86,7 @@ def _around(
         return None
     size = len(parts.seeds) * sizes[parts.slots[-1]]
     loss, cotangents = goal.total(parts.rows)
-    sinks = _gradient(cotangents, offsets, wanted | {slot: size})
+    sinks = gradient(cotangents, offsets, wanted | {slot: size})
     extras = [sink for sink in sinks[:-size] if sink.nodes != (ZERO,)]  # what bypasses the layers
     results = [*sinks[-size:], loss or Sink((ZERO,), 0), *extras]
     if not (found := perceptron.between([sink.nodes[0] for sink in results], slot, size)):
@@ -107,7 +107,7 @@ def _around(
     pulled = [
         (seed, MASK * columns(slot + 1, s * seed.width, seed.width)) for s, seed in enumerate(seeds)
     ]
-    after += _gradient(pulled, offsets, wanted)
+    after += gradient(pulled, offsets, wanted)
     widths = [sum(node.width for node in nodes) for nodes in arrays]
     widths += starts[-1], widths[0] * (not late.isdisjoint(ordered(seeds)))
     own = [(offsets[i], sizes[i]) for i in parts.slots if offsets[i] >= 0]
@@ -141,7 +141,7 @@ def _trained(offsets: Offsets) -> set[int]:
     return {slot for slot, at in enumerate(offsets) if at >= 0}
 
 
-def _gradient(cotangents: Cotangents, offsets: Offsets, widths: dict[int, int]) -> list[Sink]:
+def gradient(cotangents: Cotangents, offsets: Offsets, widths: dict[int, int]) -> list[Sink]:
     """The gradient in the uniforms, and as an output in each input whose width is given."""
     found = reverse(cotangents, _trained(offsets), set(widths))
     return sinks_of(found, offsets) + [

@@ -80,6 +80,16 @@ def asinh(x: Node) -> Node:
     return side * log1p(side * x + x * x / (1 + (1 + x * x) ** 0.5))
 
 
+def erfcx(x: Node) -> Node:
+    """exp(x²) erfc x. Past 4, where its factors head out of range, Laplace's continued fraction."""
+    near = less(x, 4)
+    small, large = select(near, x, 0), select(near, 4, x)
+    fraction = large
+    for k in range(24, 0, -1):
+        fraction = large + k / 2 / fraction
+    return select(near, exp(small * small) * erfc(small), 1 / math.sqrt(math.pi) / fraction)
+
+
 FORMULAS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha=1: a + alpha * b,
     "sub": lambda a, b, alpha=1: a - alpha * b,
@@ -116,6 +126,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "tanh": tanh,
     "erf": lambda x: 1 - erfc(x),
     "erfc": erfc,
+    "special_erfcx": erfcx,
+    "acosh": lambda x: log1p(x - 1 + ((x - 1) * (x + 1)) ** 0.5),
     "floor": floor,
     "ceil": lambda x: -floor(-x),
     "remainder": lambda a, b: a - b * floor(lift(a) / b),

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from . import calculus, graph, recording
 from .formulas import FORMULAS, maximum, stop
 from .graph import ONE, ZERO, Matrix, Node, make
-from .recording import POINTS, Call, Computed, Uniform, Untraceable
+from .recording import POINTS, Call, Computed, Subgraph, Uniform, Untraceable
 
 BASE = POINTS + 1  # a label is entry · BASE + point, where point 0 stands for all of them
 MOST_NODES = 20_000  # past this a program would be slow to compile and slower than torch
@@ -49,7 +49,7 @@ def lower(calls: Sequence[Call], slots: int, result: int) -> tuple[list[Node], l
 
     Also the uniforms that are to follow the recording's own `slots`.
     """
-    lowering = _Lowering(slots)
+    lowering = _Lowering(slots, len(calls[0].args))
     values: list[Tensor] = []
     uniforms: dict[int, Tensor] = {}
 
@@ -84,10 +84,10 @@ def _tensor(labels: np.ndarray) -> Tensor:
 
 
 class _Lowering(TorchDispatchMode):
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, inputs: int) -> None:
         super().__init__()
         self.gathers: list[Gather] = []
-        self._slots = slots
+        self._slots, self._inputs = slots, inputs
         self._nodes, self._starts = [ZERO], [0, 1]  # so that a label of 0 is the number 0
         self._known = {ZERO: 0}
 
@@ -144,10 +144,31 @@ class _Lowering(TorchDispatchMode):
             return self.at_all_points(
                 [calculus.derivative(y, group, operator) for y in self.columns(args[0])]
             )
+        if call.func is recording.given:
+            start, shape = args[:2]
+            places = [(self._inputs, 0, start + i) for i in range(math.prod(shape))]
+            return self.at_all_points([make("input", data=at) for at in places]).view(-1, *shape)
+        if call.func is recording.inline:
+            return self._inline(*args)
         if call.func in (Tensor.detach, torch.detach, Tensor.data.__get__):  # type: ignore[attr-defined]
             return self._map(stop, args[0])
         with self:
             return recording.replay(call, tensor, torch.float64)
+
+    def _inline(self, inner: Subgraph, inputs: list[Tensor], uniforms: list[Tensor]) -> Tensor:
+        columns = [self.columns(x) for x in inputs]
+        slots = [self._locate(self._labels(t).flat[0] // BASE)[0].data[0] for t in uniforms]
+
+        def rule(node: Node, args: list[Node]) -> Node:
+            if node.op == "input":
+                return columns[node.data[0]][node.data[2]]
+            if node.op == "uniform":
+                return make("uniform", (), (slots[node.data[0]], node.data[1]), node.width)
+            if node.op == "linear":
+                return graph.linear(node.data._replace(slot=slots[node.data.slot]), *args)
+            return args[0] if node.op == "variable" else graph.rebuild(node, args)
+
+        return self.at_all_points(graph.rewrite(inner.nodes, rule))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}

@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from ..jets import Axes
+from .graph import Node
 
 POINTS = 13  # of a stand-in; any count would do
 MOST_CALLS = 50_000  # in the tree, which starts afresh past this
@@ -110,6 +112,23 @@ def derivative(y: Tensor, x: Tensor, axes: Axes) -> Tensor:
     return y.clone()
 
 
+def given(column: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Recorded for a real tensor with a row for each point. Such lie side by side in one input."""
+    return torch.ones(POINTS, *shape, dtype=dtype, device="cpu")
+
+
+class Subgraph:
+    """The outputs of an earlier trace."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.nodes = nodes
+
+
+def inline(graph: Subgraph, inputs: Sequence[Tensor], uniforms: Sequence[Tensor]) -> Tensor:
+    """Recorded for those outputs on other inputs and uniforms."""
+    return inputs[0].new_ones(POINTS, len(graph.nodes))
+
+
 def _methods(names: str) -> set[Any]:
     """The functions, methods and property getters of these names."""
     found: list[Any] = [
@@ -142,9 +161,11 @@ _PLAIN = {
     torch.dtype,
     torch.memory_format,
     torch.layout,
+    Subgraph,
 }
 
 _roots: dict[Any, Call] = {}
+_MISFIT = Call(None, None, None, None)  # a call that fails unless its tensors are data
 _size = 0
 _local = threading.local()
 
@@ -179,15 +200,22 @@ def _indices(items: list[Any]) -> Tensor:
     return torch.tensor(values, dtype=dtype, device="cpu").view(shape)
 
 
+def as_matrix(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x[..., None].flatten(1)
+
+
 def tensors_in(result: Any) -> list[Any]:
     parts = [] if result is None else result if isinstance(result, tuple | list) else [result]
     return list(parts)
 
 
 class Recorder(TorchFunctionMode):
-    """Follows one call of a function of `inputs`, each with a row for each point."""
+    """Follows one call of a function of `inputs`, each with a row for each point.
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    If it is to `gather`, other tensors with as many rows become `data` where they meet stand-ins.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], gather: bool = False) -> None:
         super().__init__()
         global _size
         if _size > MOST_CALLS:
@@ -203,6 +231,9 @@ class Recorder(TorchFunctionMode):
             _roots[key] = root
         self.last, self.values = root, list(root.new)
         self.uniforms: list[Tensor] = []
+        self.data: list[Tensor] = []  # each [N, C]
+        self._count, self._columns = inputs[0].shape[0] if gather else None, 0
+        self.eager = False  # whether the function has called torch with no stand-in
         self.requires_grad = False  # whether the function has set that on a stand-in
         self._slots: dict[int, Uniform] = {}
 
@@ -218,6 +249,7 @@ class Recorder(TorchFunctionMode):
         self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         if StandIn not in types and not (func in _FACTORIES and args and _counts_points(args)):
+            self.eager = True
             return func(*args, **kwargs or {})
         if func not in _SPECIAL:
             return self.note(func, args, kwargs)
@@ -243,6 +275,7 @@ class Recorder(TorchFunctionMode):
         if any(dtype not in (torch.float32, torch.float64) for dtype in dtypes):
             raise Untraceable(f"casts to {dtypes[0]}")
         if type(args[0]) is not StandIn:
+            self.eager = True
             return args[0].to(self.device, self.dtype)
         if args[0].dtype != self.dtype and (dtypes or func in (Tensor.float, Tensor.double)):
             return self.note(Tensor.to, (args[0], self.dtype))
@@ -252,7 +285,7 @@ class Recorder(TorchFunctionMode):
         """Go on to the next call, and return its stand-ins."""
         if not torch.is_grad_enabled():
             raise Untraceable("uses torch.no_grad or an autograd.Function")
-        indexing = func in _INDEXING
+        indexing, known = func in _INDEXING, len(self.uniforms)
         frozen = tuple([self._freeze(arg, indexing) for arg in args])
         named = tuple([(k, self._freeze(v, indexing)) for k, v in kwargs.items()]) if kwargs else ()
         call = self.last.after.get((func, frozen, named))
@@ -261,11 +294,44 @@ class Recorder(TorchFunctionMode):
                 self.last.variants[func] += 1
                 if self.last.variants[func] > MOST_VALUES:
                     return self.note(func, [self._lift(arg) for arg in args], kwargs)
-            call = self._try(Call(self.last, func, frozen, named))
+            try:
+                call = self._try(Call(self.last, func, frozen, named))
+            except RuntimeError:
+                # Weights may have as many rows as there are points, so only a failure tells.
+                if indexing or not any(map(self._is_data, tree_leaves((args, kwargs)))):
+                    raise
+                call = _MISFIT
             self.last.after[func, frozen, named] = call
+        if call is _MISFIT:
+            while len(self.uniforms) > known:
+                del self._slots[id(self.uniforms.pop())]
+            return self._note_with_data(func, args, kwargs or {})
         self.last = call
         self.values += call.new
         return list(call.result) if type(call.result) is list else call.result
+
+    def _note_with_data(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name, before = func.__name__, self._columns
+        writes = "out" in kwargs or (name[-1] == "_" != name[-2] and self._is_data(args[0]))
+        args, kwargs = self._gather(args), {k: self._gather(v) for k, v in kwargs.items()}
+        if writes or self._columns == before:
+            raise Untraceable(f"gives {name} a tensor with a row for each point")
+        return self.note(func, args, kwargs)
+
+    def _is_data(self, arg: Any) -> bool:
+        real = isinstance(arg, Tensor) and type(arg) is not StandIn
+        return real and arg.shape[:1] == (self._count,) and not arg.requires_grad
+
+    def _gather(self, arg: Any) -> Any:
+        """An argument with stand-ins for the data in it."""
+        if type(arg) in (tuple, list):
+            return type(arg)(map(self._gather, arg))
+        if not self._is_data(arg):
+            return arg
+        stand_in = self.note(given, (self._columns, arg.shape[1:], arg.dtype))
+        self.data.append(as_matrix(arg).to(self.device, self.dtype))
+        self._columns += self.data[-1].shape[1]
+        return stand_in
 
     def _lift(self, arg: Any) -> Any:
         number = type(arg) in (int, float)
@@ -282,6 +348,7 @@ class Recorder(TorchFunctionMode):
             return value
         if kind is nn.Parameter or isinstance(value, Tensor):
             if indexing and not value.is_floating_point():
+                self.eager = True
                 shape = self._freeze(value.shape, False)
                 return _indices, shape, value.dtype, *value.flatten().tolist()
             if (slot := self._slots.get(id(value))) is None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
@@ -19,10 +21,10 @@ from ..network import Layers
 from ..network import perceptron as by_layers
 from . import recording, reference
 from .calculus import derivative, differentiate, reverse
-from .descent import Goal, Offsets, plan, sinks_of
+from .descent import Goal, Offsets, gradient, plan, sinks_of
 from .graph import MASK, ONE, Node, add_all, make, ordered
 from .lowering import Gather, lower
-from .recording import Recorder, StandIn, Untraceable
+from .recording import Recorder, StandIn, Subgraph, Untraceable, as_matrix
 from .schedule import Sink, primitive, schedule
 
 MOST_CHECKED = 1 << 16  # points at which a new graph is compared with its function
@@ -70,6 +72,18 @@ class Graph:
         below = set(ordered(arg for value in values for arg in value.args))
         return any(value in below and value.op != "constant" for value in values)
 
+    @cached_property
+    def subgraph(self) -> Subgraph:
+        return Subgraph(differentiate(self.outputs))
+
+    def __call__(self, inputs: Sequence[Tensor], uniforms: Sequence[Tensor]) -> Tensor:
+        """The outputs [N, O] as part of another function, whose recording notes a single call."""
+        if type(inputs[0]) is StandIn:
+            return recording.recorders()[-1].marker(
+                recording.inline, self.subgraph, inputs, uniforms
+            )
+        return reference.evaluate(primitive(self.subgraph.nodes, keep_stops=True), inputs, uniforms)
+
     def derivatives(self, wanted: Sequence[Axes]) -> list[Node]:
         """Markers for these derivatives of the outputs, which must then be a jet's value."""
         return [
@@ -83,11 +97,15 @@ class Trace:
     """`function(*inputs)`, for inputs that have a row for each point, and a result that has too.
 
     `uniforms` are the other tensors that it read, in the dtype of the inputs and on their device.
+    If it is to `gather`, those with a row for each point are one input more.
     Raises `Untraceable` if the kernels cannot reproduce it, or if it raises anything itself.
     """
 
-    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
-        recorder = Recorder(inputs)
+    def __init__(
+        self, function: Callable[..., Tensor], inputs: Sequence[Tensor], gather: bool = False
+    ) -> None:
+        points = inputs[0].shape[0]
+        recorder = Recorder(inputs, gather and points <= MOST_CHECKED)
         try:
             result = recorder.run(function)
             if type(result) is not StandIn:
@@ -97,13 +115,18 @@ class Trace:
                 lowered = lower(recorder.last.path(), len(recorder.uniforms), result.number)
                 compiled[result.number] = Graph(*lowered, recorder.device)
             self.graph: Graph = compiled[result.number]
-            self.inputs = [x if x.ndim == 2 else x[..., None].flatten(1) for x in inputs]
+            self.inputs = [as_matrix(x) for x in inputs]
+            if data := recorder.data:
+                self.inputs.append(data[0] if len(data) == 1 else torch.cat(data, 1))
             self.requires_grad = recorder.requires_grad
             dtype, device = recorder.dtype, recorder.device
             with torch.enable_grad():  # a Jacobian needs the way back to the parameters
                 self.uniforms = [_move(tensor, dtype, device) for tensor in recorder.uniforms]
                 self.uniforms += [self.uniforms[slot].take(at) for slot, at in self.graph.gathers]
-            if (size := min(len(inputs[0]), MOST_CHECKED).bit_length()) not in self.graph.checked:
+            # Whether the trace holds the very tensors that were read, and so follows their values.
+            same = map(operator.is_, self.uniforms, recorder.uniforms)
+            self.live = not (recorder.eager or data or self.graph.gathers) and all(same)
+            if (size := min(points, MOST_CHECKED).bit_length()) not in self.graph.checked:
                 self._check(function, [x[:MOST_CHECKED].detach().clone() for x in inputs])
                 self.graph.checked.add(size)
         except Untraceable:
@@ -121,7 +144,7 @@ class Trace:
             exact, rough = (
                 reference.evaluate(
                     roots,
-                    [x.reshape(points, -1).to(dtype) for x in inputs],
+                    [x[:points].to(dtype) for x in self.inputs],
                     [tensor.to(dtype) for tensor in self.uniforms],
                 ).double()
                 for dtype in (torch.float64, torch.float32)
@@ -226,6 +249,28 @@ class Trace:
         outputs = [x.new_empty(x.shape) for x in compress(inputs, goal.inward)]
         descent.run(uniforms, inputs, outputs, sums)
         return outputs
+
+    def tangent(self) -> tuple[Tensor, Tensor]:
+        """The outputs [N, R], and their derivatives [N, R, C] in the first input."""
+        like = self.inputs[0]
+        points, count = like.shape
+
+        def sinks() -> list[Sink]:
+            rows, found = differentiate(self.graph.outputs), []
+            for i, row in enumerate(rows):
+                slopes = gradient([(row, MASK)], (), {0: count})
+                found += [sink._replace(offset=sink.offset + i * count) for sink in slopes]
+            return [*found, *[Sink((row,), i, 1) for i, row in enumerate(rows)]]
+
+        slopes, r = like.new_empty(points, self.width * count), like.new_empty(points, self.width)
+        self._program("tangent", sinks).run(self.uniforms, self.inputs, [slopes, r])
+        return r, slopes.view(points, self.width, count)
+
+    def at(self, inputs: list[Tensor]) -> Trace:
+        """The same on other inputs."""
+        other = copy.copy(self)
+        other.inputs = list(map(as_matrix, inputs))
+        return other
 
     def jacobian(self, offsets: Offsets, size: int) -> tuple[Tensor, Tensor]:
         """The outputs [N, R], and their derivatives [N, R, size] in the uniforms."""

@@ -36,7 +36,7 @@ class Loss:
         self._distributed, self._weights = distributed, dict[str, float]()
         self._ranks = Ranks.world() if distributed else Ranks()
         self._agreed: Tensor | None = None
-        self._draws = 0
+        self._draws, self._redrawn = 0, False
 
     def __call__(self, net: nn.Module) -> Tensor:
         """The loss: a scalar in the dtype of `net`, on its device."""
@@ -127,6 +127,7 @@ class Loss:
 
     @lasting()
     def _draw(self, draws: int, kept: Sequence[UserTerm | None] = ()) -> None:
+        self._redrawn = draws > 0
         terms = self._terms((self.seed + 1_000_003 * draws) % 2**32)
         terms = [old or new for new, old in zip_longest(terms, kept)]
         self.objective, self._draws = self._objective(terms, self._ranks), draws

@@ -32,9 +32,9 @@ class Part:
     trial: Trial
     columns: slice
 
-    def lift(self, points: Tensor, pairs: Pairs) -> Callable[[Jet], Jet]:
+    def lift(self, points: Tensor, pairs: Pairs, often: bool) -> Callable[[Jet], Jet]:
         """The function from the network's jet at points to the jet of this part's fields."""
-        lift = self.trial.lift(points, pairs)
+        lift = self.trial.lift(points, pairs, often)
         return lambda jet: lift(Jet(*(part[:, self.columns] for part in jet)))
 
     def reach(self, at: At) -> Tensor:

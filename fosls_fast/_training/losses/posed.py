@@ -25,7 +25,8 @@ from ..._physics.survey import Survey
 from ..._physics.units import Units, depth, located
 from ..._problems.conditions import Condition, Dirichlet, Radiation
 from ..._problems.conductivity import Conductivity, is_nonlinear
-from ..._problems.data import At, Nonlinear, evaluate, on_cpu
+from ..._problems.conductivity import parts as pieces
+from ..._problems.data import At, Nonlinear, call, evaluate, on_cpu
 from ..._problems.geometry import Box, Layout
 from ..._problems.geometry.rules import groups
 from ..._problems.points import Sampler
@@ -295,8 +296,8 @@ class ProblemLoss(Loss):
         for term in terms:
             for group in term.groups:
                 self._sampler.given(group, f"the points of residual {term.names[0]!r}")
-        # Series and the choice of a subdomain run in NumPy, which the kernels cannot follow.
-        plain = self.problem.duration is None and len(self._parts) == 1 and not self._units.trend
+        # The choice of a subdomain runs in NumPy, which the kernels cannot follow.
+        plain = len(self._parts) == 1
         return terms if plain else [replace(term, backend="reference") for term in terms]
 
     def _terms_at(self, x: Any) -> Sequence[tuple[Term | UserTerm, Any]]:
@@ -321,19 +322,32 @@ class ProblemLoss(Loss):
         """The term for rows [N] or [N, R]."""
         problem, units, (points, normals, mass) = self.problem, self._units, group
         factor = (mass / mass.mean()).sqrt()[:, None] / (units.spread if self.scaled else 1.0)
+        often = self._redrawn and self.backend != "reference"
 
         def of_network(block: Any) -> Function:
             at = located(problem, points[block], units.offset)
-            lifts = [part.lift(points[block], pairs) for part in parts]
+            lifts = [part.lift(points[block], pairs, often) for part in parts]
 
             def function(jet: Jet) -> Tensor:
                 result = rows(at, normals[block], *(lift(jet) for lift in lifts))
-                return result.reshape(len(at.x), -1) * factor[block]
+                return result.reshape(len(result), -1) * factor[block]
 
             return function
 
         weight = self._defaults.get(names[0], 1.0)
-        return Term(names, points, of_network, pairs, linear, weight, mass.sum().item())
+        watch = None if linear else self._watch(parts, points)
+        more = mass.sum().item(), self._trial.inputs, often, watch
+        return Term(names, points, of_network, pairs, linear, weight, *more)
+
+    def _watch(self, parts: Sequence[Part], points: Tensor) -> Callable[[], list[Any]] | None:
+        """The parts' nonlinear data at a few points, over the range of u."""
+        data = [d for p in parts for d in (p.medium.source, *pieces(p.medium.conductivity))]
+        if not (nonlinear := [datum for datum in data if isinstance(datum, Nonlinear)]):
+            return None
+        at = located(self.problem, points[:: math.ceil(len(points) / 64)])
+        across = torch.linspace(-1, 1, len(at.x), dtype=points.dtype)
+        at = at._replace(u=self._units.offset + self._units.spread * across)
+        return lambda: [call(datum, "Nonlinear", at).numpy().tobytes() for datum in nonlinear]
 
     def _interior(self, part: Part, group: Group) -> Term | None:
         if (equation := self._equation(part)) is None:

@@ -58,7 +58,8 @@ class Stepper(Method):
         if self.device.type != "cuda":
             return
         # A callback may change any Python value that a module or a user's residual reads.
-        opaque = not (Layers.of(self.net) and all(isinstance(t, Term) for t in objective.terms))
+        fixed = all(isinstance(t, Term) and not t.watch for t in objective.terms)
+        opaque = not (fixed and Layers.of(self.net))
         state = (
             objective,
             id(self.optimizer.state),
