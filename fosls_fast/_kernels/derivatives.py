@@ -102,9 +102,15 @@ def trace_function(
     return trace
 
 
-def trace_network(net: Network, x: Tensor, backend: str) -> Trace | str | None:
-    """The same for a network that is to be differentiated in `x`."""
-    return trace_function(lambda x: symbolic_jet(net, x)(()), [x], backend)
+def trace_network(
+    net: Callable[..., Tensor], x: Tensor, backend: str, others: Sequence[Tensor] = ()
+) -> Trace | str | None:
+    """The same for `net(x, *others)`, which is to be differentiated in `x`."""
+
+    def value(x: Tensor, *others: Tensor) -> Tensor:
+        return symbolic_jet((lambda x: net(x, *others)) if others else net, x)(())
+
+    return trace_function(value, [x, *others], backend)
 
 
 def complain(reason: Trace | str | None, backend: str, x: Tensor) -> None:

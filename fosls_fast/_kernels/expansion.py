@@ -45,8 +45,11 @@ class _Values:
         self.known: dict[Axes, Tensor] = {}
         # A derivative may be asked for after an optimiser's step.
         with torch.no_grad():
-            x, *trace.uniforms = torch._foreach_mul([*trace.inputs, *trace.uniforms], 1)
-        trace.inputs = [x]
+            copies, count = (
+                torch._foreach_mul([*trace.inputs, *trace.uniforms], 1),
+                len(trace.inputs),
+            )
+        trace.inputs, trace.uniforms = [*copies[:count]], [*copies[count:]]
 
     def compute(self, wanted: Iterable[Axes]) -> None:
         if missing := set(wanted) - self.known.keys():
@@ -112,7 +115,7 @@ def _by_torch(
     """The gradients in x and the uniforms, for a pass that is batched or to be differentiated."""
 
     def entries(x: Tensor, *uniforms: Tensor) -> Tensor:
-        return values.trace.by_torch(tuple(cotangents), [x], uniforms)
+        return values.trace.by_torch(tuple(cotangents), [x, *values.trace.inputs[1:]], uniforms)
 
     return through_torch(entries, tensors, wanted, torch.stack(list(cotangents.values())))
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch._C._autograd import _top_saved_tensors_default_hooks as _saved_tensor_hooks
 
 from .backend import check_backend
-from .compiler.graph import ordered
-from .compiler.recording import Untraceable
+from .calls import NO_POINTS, FlatCall
 from .compiler.trace import Trace, is_symbolic
-from .derivatives import complain, first_tensor, trace_network
+from .derivatives import complain, first_tensor
 from .expansion import Expansion
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -24,8 +25,12 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 FRAMES = 12  # of the call stack, which tell the calls for the interior from those for a boundary
 MOST_SITES = 1024
 
-# Models that cannot be traced, with the mode that they were in, are not tried again.
-_refused: weakref.WeakKeyDictionary[Any, bool | None] = weakref.WeakKeyDictionary()
+FEW = 1024  # numbers in points that need no gradient, below which torch alone is quicker
+# A stream is carried for each input, whereas reverse mode makes a pass for each call of `grad`,
+# which costs as much as about five streams. So with many inputs those calls are counted first.
+MANY_INPUTS, STREAMS_A_PASS = 8, 5
+
+_notes: weakref.WeakKeyDictionary[Any, _Notes] = weakref.WeakKeyDictionary()
 
 
 def fuse(model: Model, backend: str = "auto") -> Model:
@@ -36,7 +41,8 @@ def fuse(model: Model, backend: str = "auto") -> Model:
     computes those in one pass from then on.
 
     Args:
-        model: a module or function of tensors with a row for each point, [N, D] or [N].
+        model: a module or function of tensors with a row for each point: [N, D], [N],
+            or with more leading axes.
         backend: "auto", "fused" or "reference".
     """
     check_backend(backend)
@@ -82,109 +88,147 @@ def _fused_class(base: Any, backend: str) -> type:
 
 
 def _call(owner: Any, forward: Callable[..., Any], backend: str, args: Any, kwargs: Any) -> Any:
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    call, notes = (
+        FlatCall(forward, args, kwargs),
+        _notes.get(owner) or _notes.setdefault(owner, _Notes()),
+    )
+    if not call.tensors or is_symbolic(like := call.tensors[0]) or notes.spares(call):
+        return forward(*args, **kwargs)
     mode = getattr(owner, "training", None)
-    if (
-        not torch.is_grad_enabled()
-        or torch.compiler.is_compiling()
-        or _refused.get(owner, ...) == mode
-    ):
-        return forward(*args, **kwargs)
-    flat = _Flat(forward, args, kwargs)
-    if not flat.points or is_symbolic(like := flat.points[0]):
-        return forward(*args, **kwargs)
-    x = flat.matrix(first_tensor(owner))
-    trace = "is not called with points [N, D]" if x is None else trace_network(flat, x, backend)
-    if isinstance(trace, Trace):
-        trace = flat.obstacle(trace) or trace
-    if x is None or not isinstance(trace, Trace):
-        out = forward(*args, **kwargs)  # whose own errors come first
-        complain(trace, backend, like)
-        if trace and x is not None:
-            _refused[owner] = mode
+    trace = None if notes.refused == mode else _trace(call, notes, first_tensor(owner), backend)
+    if not isinstance(trace, Trace):
+        if trace and trace != NO_POINTS and backend == "auto":
+            notes.refused = mode
+        with _fused_parts(owner, notes, call) if notes.refused == mode else nullcontext():
+            out = forward(*args, **kwargs)  # whose own errors come first
+        complain(None if notes.widest else trace, backend, like)
         return out
+    notes.traced, x = True, call.matrices[0]
+    if notes.spares(call):  # now that it is known to take no derivatives itself
+        return forward(*args, **kwargs)
 
     # Calls from one place mostly differ in their needs only if they differ in their sizes.
     known, site = trace.graph.foreseen, _site()
     if len(known) > MOST_SITES:
         known.clear()
-    foreseen = known.get((site, len(x)), known.get(site, ())) if x.requires_grad else ()
-    read = known[site] = known.setdefault((site, len(x)), set())
-    return flat.result(Expansion(trace, x, {(), *foreseen}, read)(()))
+    foreseen = known.get((site, x.shape[0]), known.get(site, ())) if x.requires_grad else ()
+    if backend == "auto" and x.requires_grad and x.shape[1] > MANY_INPUTS:
+        passes = notes.passes.setdefault(site, _Passes())
+        worthwhile = passes.outweigh(len(foreseen))
+        passes.watch([] if worthwhile else call.points)
+        if not worthwhile:
+            reason = "has many inputs, and reverse mode is quicker for what is read"
+            complain(reason if passes.most else None, backend, x)
+            return forward(*args, **kwargs)
+    read = known[site] = known.setdefault((site, x.shape[0]), set())
+    return call.result(Expansion(trace, x, {(), *foreseen}, read)(()))
 
 
-class _Flat:
-    """A call of a model as a function from one matrix to one matrix.
+def _trace(call: FlatCall, notes: _Notes, like: Tensor | None, backend: str) -> Trace | str | None:
+    """Finds how many axes count the points: one for [N, D], and two for [B, N, D] or a meshgrid."""
+    first, *others = shapes = tuple([x.shape for x in call.tensors])
+    grid = others and len(first) == 2 and first[1] > 4 and len(set(shapes)) == 1
+    if len(first) < 3 and not grid and type(call.tensors[0]) is Tensor:
+        return call.trace(1, like, backend)
+    if shapes in notes.leading:
+        return call.trace(notes.leading[shapes], like, backend)
+    if len(notes.leading) > MOST_SITES:
+        notes.leading.clear()
+    more = range(max(2, len(first) - 1), len(first) + 1) if grid or len(first) > 2 else ()
+    for axes in (*more, 1):
+        if isinstance(trace := call.trace(axes, like, backend), Trace):
+            if call.agrees():
+                notes.leading[shapes] = axes
+                return trace
+            trace = "treats a plain matrix of points otherwise than its own arguments"
+    return trace
 
-    The points are the floating-point tensors among its arguments that are as long as the first.
+
+@contextmanager
+def _fused_parts(owner: Any, notes: _Notes, call: FlatCall) -> Iterator[None]:
+    """While a module that cannot be traced runs, the networks within it are fused.
+
+    Not so if one is fed many features, since it would carry a stream for each.
     """
-
-    _arguments: Any
-    _results: Any
-
-    def __init__(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self._forward = forward
-        lone = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)  # a pytree is slow
-        self._given, self._arguments = (list(args), None) if lone else tree_flatten((args, kwargs))
-        tensors = {
-            i: v
-            for i, v in enumerate(self._given)
-            if isinstance(v, Tensor) and v.is_floating_point()
-        }
-        count = next(iter(tensors.values())).shape[:1] if tensors else None
-        self._places = [i for i, tensor in tensors.items() if tensor.shape[:1] == count]
-        self.points = [tensors[i] for i in self._places]
-        self._inputs = [x.shape[1:] for x in self.points]
-
-    def matrix(self, like: Tensor | None) -> Tensor | None:
-        """The points side by side. A lone vector would be one point, not a column of them."""
-        if self._inputs == [()] or any(x.ndim not in (1, 2) for x in self.points):
-            return None
-        x = _join([x if type(x) is Tensor else x.as_subclass(Tensor) for x in self.points])
-        return x if like is None or like.dtype == x.dtype else x.to(like.dtype)
-
-    def obstacle(self, trace: Trace) -> str | None:
-        """A trace has derivatives in the points alone, and the caller may want others."""
-        if trace.requires_grad:
-            detaches = any(node.op == "stop" for node in ordered(trace.graph.outputs))
-            if detaches or not all(x.requires_grad for x in self.points):
-                return "makes a tensor require grad; fuse the module that it then calls"
-        if len(self._outputs) > 1 and trace.graph.has_dependent_outputs:
-            return "returns a tensor together with one that is computed from it"
-        return None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        given = list(self._given)
-        for i, piece in zip(self._places, _split(x, self._inputs), strict=True):
-            given[i] = piece
-        args, kwargs = tree_unflatten(given, self._arguments) if self._arguments else (given, {})
-        out = self._forward(*args, **kwargs)
-        parts, self._results = ([out], None) if isinstance(out, Tensor) else tree_flatten(out)
-        if not all(isinstance(part, Tensor) and part.shape[:1] == x.shape[:1] for part in parts):
-            raise Untraceable("returns something other than tensors with a row for each point")
-        self._outputs = [part.shape[1:] for part in parts]
-        return _join(parts)
-
-    def result(self, matrix: Tensor) -> Any:
-        """What the model would have returned, with the class of its points, as torch passes on."""
-        parts, kind = _split(matrix, self._outputs), type(self.points[0])
-        if kind not in (Tensor, nn.Parameter):
-            parts = [part.as_subclass(kind) for part in parts]
-        return parts[0] if self._results is None else tree_unflatten(parts, self._results)
+    if notes.parts is None:
+        widest = max(3, min(MANY_INPUTS, _columns(call)))
+        notes.parts = [(*place, fuse(place[2])) for place in _networks(owner)]
+        _notes.update({fused: _Notes(widest) for *_, fused in notes.parts})
+    parts = [part for part in notes.parts if part[0].get(part[1]) is part[2]]
+    for modules, name, _, fused in parts:
+        modules[name] = fused
+    try:
+        yield
+    finally:
+        for modules, name, child, _ in parts:
+            modules[name] = child
 
 
-def _join(tensors: list[Tensor]) -> Tensor:
-    columns = [t if t.ndim == 2 else t[..., None].flatten(1) for t in tensors]
-    return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
+def _networks(module: Any) -> Iterator[tuple[dict[str, Any], str, nn.Module]]:
+    """The outermost modules of several layers that `module` may call, and where it keeps them."""
+    for name, child in module._modules.items() if isinstance(module, nn.Module) else ():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _networks(child)
+        elif (
+            child is None or isinstance(child, torch.jit.ScriptModule) or hasattr(child, "_unfused")
+        ):
+            continue
+        elif sum(isinstance(layer, nn.Linear) for layer in child.modules()) > 1:
+            yield module._modules, name, child
 
 
-def _split(matrix: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
-    """Tensors [N, *shape] from the columns of a matrix."""
-    pieces, start = [], 0
-    for shape in shapes:
-        piece = matrix if len(shapes) == 1 else matrix[:, start : start + shape.numel()]
-        pieces.append(piece if len(shape) == 1 else piece.reshape(len(matrix), *shape))
-        start += shape.numel()
-    return pieces
+def _columns(call: FlatCall) -> int:
+    return sum([x.shape[-1] if x.ndim > 1 else 1 for x in call.tensors])
+
+
+@dataclass
+class _Notes:
+    """What the calls of one model have shown."""
+
+    widest: int = 0  # for a part of another model: the most inputs with which it is fused
+    refused: Any = ...  # the mode in which it could not be traced, and is not tried again
+    traced: bool = False
+    parts: list[tuple[dict[str, Any], str, nn.Module, nn.Module]] | None = None
+    leading: dict[Any, int] = field(default_factory=dict)  # by the shapes of its arguments
+    passes: dict[int, _Passes] = field(default_factory=dict)  # by the place that calls
+
+    def spares(self, call: FlatCall) -> bool:
+        """Whether a call is better left to torch."""
+        # A checkpoint runs a part again in the backward pass, when it is no longer fused.
+        if self.widest and (_columns(call) > self.widest or _saved_tensor_hooks(False)):
+            return True
+        few = self.traced and call.tensors[0].numel() < FEW and call.tensors[0].is_cpu
+        return few and not any([x.requires_grad for x in call.tensors])
+
+
+class _Passes:
+    """The `most` backward passes that have reached the points of one unfused call."""
+
+    def __init__(self) -> None:
+        self.most = self._seen = 0
+        self._widths: dict[int, int] = {}  # of the arguments in which derivatives are taken
+        self._hooks: list[Any] = []
+
+    def outweigh(self, streams: int) -> bool:
+        return max(1, streams, sum(self._widths.values())) <= STREAMS_A_PASS * self.most
+
+    def watch(self, points: list[Tensor]) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._seen = 0
+        self._hooks = [
+            x.register_hook(functools.partial(self._see, i))
+            for i, x in enumerate(points)
+            if x.requires_grad
+        ]
+
+    def _see(self, i: int, gradient: Tensor | None) -> None:
+        self._seen += 1
+        self.most = max(self.most, self._seen)
+        if torch.is_grad_enabled() and gradient is not None:
+            self._widths[i] = gradient.shape[-1] if gradient.ndim > 1 else 1
 
 
 def _site() -> int:

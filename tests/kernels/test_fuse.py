@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fosls_fast as ff
-from fosls_fast._kernels import backend
+from fosls_fast._kernels import backend, fusion
 from fosls_fast._kernels.compiler.trace import Trace
 
 from .truth import assert_agree, gradient
@@ -96,7 +96,8 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_programs_give_what_they_did(name):
+def test_programs_give_what_they_did(name, monkeypatch):
+    monkeypatch.setattr(fusion, "FEW", 0)
     net, x = Net([2, 7, 7, 2]).double(), torch.rand(9, 2).double()
     exact = PROGRAMS[name](net, x.clone().requires_grad_())
     for _ in range(2):  # the second call foresees what the first read
@@ -106,11 +107,7 @@ def test_programs_give_what_they_did(name):
             assert_agree(a, b)
 
 
-def test_later_steps_take_one_pass_with_only_what_is_read(monkeypatch):
-    passes, values = [], Trace.values
-    monkeypatch.setattr(
-        Trace, "values", lambda self, keys: passes.append(keys) or values(self, keys)
-    )
+def test_later_steps_take_one_pass_with_only_what_is_read(passes):
     net = ff.fuse(Net([2, 7, 1]))
     for _ in range(2):
         passes.clear()
@@ -169,7 +166,7 @@ def test_it_is_the_same_module():
 
 def test_a_parameter_changed_before_backward_is_an_error():
     net = ff.fuse(Net([2, 7, 1]))
-    u = net(torch.rand(9, 2))
+    u = net(torch.rand(9, 2, requires_grad=True))
     nn.init.zeros_(net.layers[0].weight)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         u.sum().backward()
@@ -177,7 +174,7 @@ def test_a_parameter_changed_before_backward_is_an_error():
 
 def test_a_model_that_cannot_be_traced_is_traced_again_in_another_mode(monkeypatch):
     monkeypatch.setattr(backend, "_warned", set())
-    net, x = nn.Sequential(nn.Linear(2, 50), nn.Dropout()), torch.rand(9, 2)
+    net, x = nn.Sequential(nn.Linear(2, 50), nn.Dropout()), torch.rand(9, 2, requires_grad=True)
     fused = ff.fuse(net)
     with pytest.warns(UserWarning, match="the network uses bernoulli"):
         assert (fused(x) == 0).any()
@@ -233,3 +230,104 @@ def test_lbfgs_takes_the_same_steps():
         optimiser.step(closure)
         results.append(closure())
     torch.testing.assert_close(*results)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The derivatives of each forward pass on the kernels. Warnings are given afresh."""
+    seen, values = [], Trace.values
+    monkeypatch.setattr(Trace, "values", lambda self, keys: seen.append(keys) or values(self, keys))
+    monkeypatch.setattr(backend, "_warned", set())
+    return seen
+
+
+def compare(net, loss, *points):
+    fused = ff.fuse(net)
+    for _ in range(3):
+        results = [total(loss(model, *points), net, points[0]) for model in (fused, net)]
+        for actual, exact in zip(*results, strict=True):
+            assert_agree(actual, exact)
+
+
+def heat(model, x, t, *more):
+    u = model(x, t, *more)
+    return grad(u, t) - grad(grad(u, x), x)
+
+
+class Labelled(torch.Tensor):
+    """As PINA's, whose columns stay columns."""
+
+    def __getitem__(self, index):
+        return super().__getitem__(index).unsqueeze(1)
+
+
+class Variant(nn.Module):
+    def __init__(self, body, inputs=2):
+        super().__init__()
+        self.body, self.nets = body, nn.ModuleList([Net([inputs, 7, 7, 1]).double()])
+
+    def forward(self, *points):
+        return self.body(self.nets[0], *points)
+
+
+def draw(*shape):
+    return torch.rand(shape, dtype=torch.float64, requires_grad=True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("shape", "body"),
+    [
+        ((3, 5, 1), lambda net, x, t: net(torch.cat([x, t], -1))),
+        ((6, 9), lambda net, x, t: net(torch.stack([x, t], -1)).squeeze(-1)),
+        ((3, 2, 1), lambda net, x, t: net(torch.cat([x, t], -1)).cumsum(1)),  # three points
+        ((9, 1), lambda net, x, t: net(torch.cat([x, t], 1) * torch.ones(1, 2).repeat(len(x), 1))),
+    ],
+)
+def test_points_of_any_shape(shape, body, passes):
+    compare(Variant(body), heat, draw(*shape), draw(*shape))
+    assert passes
+
+
+def test_arguments_that_need_no_gradient_get_no_streams(passes):
+    net = Variant(lambda net, *parts: net(torch.cat(parts, 1)), 32)
+    compare(net, heat, draw(9, 1), draw(9, 1), draw(9, 30).detach())
+    assert passes[-1] == ((), (0,), (0, 0), (1,))
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_many_inputs_are_fused_only_if_many_derivatives_are_taken(rows, passes, recwarn):
+    def laplacian(model, x):
+        slope = grad(model(x), x)
+        return sum(grad(slope[:, i], x)[:, i] for i in range(rows))
+
+    compare(Net([40, 7, 1]).double(), laplacian, draw(9, 40))
+    assert bool(passes) == (rows == 40) != any("many inputs" in str(w.message) for w in recwarn)
+
+
+@pytest.mark.parametrize(
+    ("fused", "inputs", "body"),
+    [
+        (True, 2, lambda net, x: net(x - x.mean(0))),
+        (True, 2, lambda net, x: grad(net(x), x)),
+        (False, 6, lambda net, x: net(x.repeat(1, 3) - x.mean())),
+        (False, 2, lambda net, x: checkpoint(net, x - x.mean(), use_reentrant=False)),
+    ],
+)
+def test_the_networks_within_an_untraceable_model_are_fused(fused, inputs, body, passes):
+    net = Variant(body, inputs)
+    with pytest.warns(UserWarning, match="mixes points|autograd.grad"):
+        compare(net, bend, draw(9, 2))
+    assert bool(passes) == fused and type(net.nets[0]) is Net
+
+
+def test_a_class_of_tensors_keeps_its_own_meaning(passes):
+    net = Variant(lambda net, x: torch.stack([x[:, 0], net(x).view_as(x[:, 0])], 1))
+    x = draw(9, 2).as_subclass(Labelled)
+    with pytest.warns(UserWarning, match="otherwise than its own"):
+        assert ff.fuse(net)(x).shape == net(x).shape == (9, 2, 1)
+
+
+def test_a_residual_with_nothing_beside_the_jet():
+    net, x = Net([4, 7, 7, 1]).double(), draw(9, 4)
+    compare(net, lambda model, x: grad(model(x), x), x)

@@ -57,7 +57,8 @@ class AroundPerceptron(NamedTuple):
         parts, like = self.parts, inputs[0]
         shape = like.shape[0], len(parts.seeds), parts.inputs
         seeds, data, factors, extra, pulled = [like.new_empty(shape[0], n) for n in self.widths]
-        self.before.run(uniforms, inputs, [seeds, data, factors][: 2 + bool(parts.coefficients)])
+        written = 3 if self.widths[2] else 2 if self.widths[1] else 1
+        self.before.run(uniforms, inputs, [seeds, data, factors][:written])
         flat = self.formula.between(
             [uniforms[slot] for slot in parts.slots],
             parts.codes,

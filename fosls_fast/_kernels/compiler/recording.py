@@ -148,6 +148,10 @@ _ARITHMETIC = _methods(
 # These need the values of a tensor of integers.
 _INDEXING = _methods("__getitem__ __setitem__ index_select pow __pow__")
 _FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full}
+# These may make a tensor with a row for each point, and are given with the place of their sizes.
+_SIZED = dict.fromkeys(_FACTORIES, 0) | dict.fromkeys(
+    _methods("expand broadcast_to repeat tile new_zeros new_ones new_empty new_full"), 1
+)
 _CASTS = _methods("to float double type type_as cpu cuda")
 _REQUIRES_GRAD = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _SPECIAL = _QUERIES | _CASTS | _REQUIRES_GRAD | {Tensor.__invert__}
@@ -188,7 +192,7 @@ def substitute(value: Any, tensor: Callable[[Any], Any]) -> Any:
 
 
 def _counts_points(args: Any) -> bool:
-    return POINTS in (args[0] if isinstance(args[0], Sequence) else args)
+    return bool(args) and POINTS in (args[0] if isinstance(args[0], Sequence) else args)
 
 
 def _slice(items: list[Any]) -> slice:
@@ -248,7 +252,7 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
-        if StandIn not in types and not (func in _FACTORIES and args and _counts_points(args)):
+        if StandIn not in types and not (func in _SIZED and _counts_points(args[_SIZED[func] :])):
             self.eager = True
             return func(*args, **kwargs or {})
         if func not in _SPECIAL:
