@@ -152,6 +152,7 @@ def filled(x, w, b):
     out[:, 1:] = x.sin() @ w[:2, :2]
     out[:, 0] += 2.0
     out[:, 1].mul_(x[:, 1])
+    out[x[:, 0] > 0.5] = 0.25
     return F.silu(out + 1, inplace=True)
 
 
@@ -180,6 +181,7 @@ LAYOUTS = {
     "constants": lambda x, w, b: (
         (x * x.new_tensor([1.0, 2.0]) + x.new_ones(x.size(0), 1)).type_as(w).sin()
     ),
+    "cross": lambda x, w, b: torch.linalg.cross(x @ w[:2, :3], (x @ w[2:, 1:]).sin()),
     "gated": lambda x, w, b: F.glu(x @ w[:2] + b),
     "softmax": lambda x, w, b: (x[:, :1] * b).softmax(1) * x.mean(1, keepdim=True),
     "norm": lambda x, w, b: torch.linalg.norm(x[:, None] - w[:, :2], dim=2),

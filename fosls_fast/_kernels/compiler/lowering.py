@@ -337,6 +337,10 @@ class _Lowering(TorchDispatchMode):
     def aten_glu(self, x: Tensor, dim: int = -1) -> Tensor:
         return self._map(lambda a, b: a * FORMULAS["sigmoid"](b), *x.chunk(2, dim))
 
+    def aten_linalg_cross(self, a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
+        with self:
+            return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
+
     def aten_cdist_forward(self, a: Tensor, b: Tensor, p: float, _: Any) -> Tensor:
         gaps = self._map(FORMULAS["sub"], a[..., :, None, :], b[..., None, :, :])
         return self.aten_linalg_vector_norm(gaps, p, -1)

@@ -255,6 +255,13 @@ class Recorder(TorchFunctionMode):
         if StandIn not in types and not (func in _SIZED and _counts_points(args[_SIZED[func] :])):
             self.eager = True
             return func(*args, **kwargs or {})
+        if func is Tensor.__setitem__ and type(args[1]) is StandIn and args[1].dtype == torch.bool:
+            target, mask, value = args  # a number; any other value depends on the mask's count
+            spare = (..., *[None] * (target.ndim - mask.ndim))
+            self.note(
+                Tensor.masked_fill_, (target, self.note(Tensor.__getitem__, (mask, spare)), value)
+            )
+            return None
         if func not in _SPECIAL:
             return self.note(func, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
