@@ -208,6 +208,14 @@ PYBIND11_MODULE(_blocks, module) {
              faces.assemble(weights.data(), places.data(), matrix.mutable_data());
            });
 
+  module.def("add_boxes", [](const Integers& powers, const Integers& sizes, const Integers& places,
+                             const Reals& weights, Output matrix) {
+    for (Index i = 0; i < sizes.size(); ++i) {
+      add_box(powers.data(), sizes.at(i), weights.data(i), weights.shape(1),
+              matrix.mutable_data(places.at(i)));
+    }
+  });
+
   py::class_<Blocks>(module, "Blocks")
       .def(py::init([](Integers sizes, Integers starts, Integers a, Integers b, Integers offsets) {
         return Blocks{copy(sizes), copy(starts), copy(a), copy(b), copy(offsets)};

@@ -1,5 +1,5 @@
-// Faces between whole boxes of uniform conductivity, integrated in closed form. The twin of this is
-// the quadrature that any other face gets.
+// Whole boxes of uniform conductivity and the faces between them, integrated in closed form. The
+// twin of this is the quadrature that any other cell or face gets.
 //
 // On such a face a cell's polynomial is a short Legendre series in the face's own coordinates, and
 // by Parseval's identity the integral of a product is a sum over the terms of two such series.
@@ -196,5 +196,20 @@ struct BoxFaces {
     }
   }
 };
+
+// Adds Σ weights[a]·mean(∂u/∂ξ_a ∂v/∂ξ_a) to the block of a cell with n polynomials, in its own
+// coordinates ξ. Only functions that differ along that one axis, by an even degree, are coupled.
+inline void add_box(const Index* powers, Index n, const double* weights, int d, double* block) {
+  for (const Index* e = powers; e < powers + 3 * n; e += 3) {
+    for (const Index* g = powers; g < powers + 3 * n; g += 3, ++block) {
+      const int unlike = (e[0] != g[0]) + (e[1] != g[1]) + (e[2] != g[2]);
+      for (int a = 0; unlike < 2 && a < d; ++a) {
+        if (unlike > (e[a] != g[a]) || (e[a] + g[a]) % 2) continue;
+        const Index least = std::min(e[a], g[a]);
+        *block += weights[a] * kEnds[e[a]] * kEnds[g[a]] * (least * (least + 1) / 2);
+      }
+    }
+  }
+}
 
 }  // namespace fosls

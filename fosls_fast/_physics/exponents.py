@@ -52,13 +52,13 @@ def exponents(wedges: Sequence[Wedge], ends: tuple[bool, bool] | None) -> np.nda
         return roots[roots < HIGHEST]
 
     def mismatch(a: np.ndarray) -> np.ndarray:
-        transfer = np.eye(2)
+        u, stream = np.eye(2)[..., None] if ends is None else np.eye(2)[:, [int(ends[0])], None]
         for turn, k in zip(turns, np.array(strengths) / max(strengths), strict=True):
-            c, s = np.cos(a * turn), np.sin(a * turn)
-            transfer = np.moveaxis(np.array([[c, -s / k], [s * k, c]]), (0, 1), (-2, -1)) @ transfer
+            c, s = np.cos(a.ravel() * turn), np.sin(a.ravel() * turn)
+            u, stream = c * u - s / k * stream, s * k * u + c * stream
         if ends is None:
-            return transfer[..., 0, 0] + transfer[..., 1, 1] - 2 * np.cosh(a * growth)
-        return transfer[..., 0 if ends[1] else 1, 1 if ends[0] else 0]
+            return (u[0] + stream[1]).reshape(a.shape) - 2 * np.cosh(a * growth)
+        return (u if ends[1] else stream).reshape(a.shape)
 
     a = np.concatenate([np.geomspace(1e-6, 0.02, 40), np.arange(0.0213, HIGHEST, 0.004)])
     f = mismatch(a)

@@ -6,6 +6,7 @@ import numpy as np
 
 from .._problems.geometry.records import Array
 from .._spaces.basis import Basis
+from .._spaces.boxes import add_boxes
 from .stiffness import Stiffness, Tensors
 
 
@@ -19,8 +20,11 @@ def mass_matrix(basis: Basis, coefficient: Array) -> Array:
 def cell_matrix(basis: Basis, tensors: Tensors) -> Array:
     """∫ Λ∇u·∇v."""
     matrix, law = np.zeros(basis.pattern.length), tensors.matrices(slice(None))
-    law = law.reshape(-1, law.shape[2])
-    basis.inside.add_products(basis.inside, basis.pattern, matrix, tensor=law)
+    law, inside, uniform = law.reshape(-1, law.shape[2]), basis.inside, basis.quadrature.uniform
+    if not uniform.all():
+        inside.add_products(inside, basis.pattern, matrix, tensor=law, rows=~uniform[inside.owners])
+    energies = (law[0, basis.last_points] * basis.volumes)[uniform]
+    add_boxes(basis.space, np.flatnonzero(uniform), energies, basis.pattern, matrix)
     basis.watch()
     return matrix
 

@@ -1,8 +1,7 @@
-"""Faces between two whole boxes, which need no quadrature where the conductivity is uniform.
+"""Whole boxes of uniform conductivity and the faces between them, which need no quadrature.
 
-They are most of the faces of a large mesh. The work is done by csrc/solver/boxes.h; without that,
-they get points like any others. `weights` [3, F] are the penalty π of each face, and ω λ on its two
-sides, over half the depth of the cell.
+They are most of a large mesh. The work is done by csrc/solver/boxes.h; without that, they take
+their points like any others.
 """
 
 from __future__ import annotations
@@ -21,7 +20,10 @@ from .space import Space
 
 @dataclass(frozen=True, eq=False)
 class BoxFaces:
-    """The flat boxes `lo`, `hi` [F, d] across `axes`, between `cells` [2, F], the lower first."""
+    """The flat boxes `lo`, `hi` [F, d] across `axes`, between `cells` [2, F], the lower first.
+
+    `weights` [3, F] are the penalty π, and ω λ on each side over half the depth of that cell.
+    """
 
     space: Space
     cells: Indices
@@ -57,8 +59,20 @@ class BoxFaces:
         windows = np.empty((*lo.shape, 2))
         windows[..., 0], windows[..., 1] = (self.lo - lo) - (hi - self.hi), self.hi - self.lo
         windows /= (hi - lo)[..., None]
-        powers = exponents(space.dimension, int(space.degrees.max())) @ np.eye(
-            lo.shape[2], 3, 0, int
-        )
-        arrays = space.degrees, space.sizes, space.starts, powers, self.cells, self.axes
+        arrays = space.degrees, space.sizes, space.starts, _powers(space), self.cells, self.axes
         return extension().BoxFaces(*arrays, windows, self.areas)
+
+
+def add_boxes(
+    space: Space, cells: Indices, energies: Array, pattern: Pattern, matrix: Array
+) -> None:
+    """Add ∫ λ ∇u·∇v on some cells, whose `energies` are λ times the volume."""
+    if len(cells):
+        weights = energies[:, None] * space.mesh.frames[cells].diagonal(0, 1, 2) ** 2
+        blocks = space.sizes[cells], pattern.offsets[cells]
+        extension().add_boxes(_powers(space), *blocks, weights, matrix)
+
+
+def _powers(space: Space) -> Indices:
+    """The exponents, padded to three axes."""
+    return exponents(space.dimension, int(space.degrees.max())) @ np.eye(space.dimension, 3, 0, int)

@@ -64,7 +64,7 @@ class Quadrature:
         uniform: Mask | bool = False,
     ) -> None:
         self._inner = orders if inner is None else inner
-        self._uniform = space.plain & uniform & (extension() is not None)
+        self.uniform = space.plain & uniform & (extension() is not None)
         self.space, self.mesh, self.orders, self.watch = space, space.mesh, orders, watch
         self.layout, self.periodic = space.mesh.layout, periodic
         self.plain = space.plain
@@ -133,7 +133,7 @@ class Quadrature:
         rules = [self._crowded(rule) for rule in rules]
 
         bare = simple & ~wraps
-        bare[bare] = self._uniform[first[a[bare]]] & self._uniform[first[b[bare]]]
+        bare[bare] = self.uniform[first[a[bare]]] & self.uniform[first[b[bare]]]
         boxes = BoxFaces(self.space, first[[a[bare], b[bare]]], axis[bare], lo[bare], hi[bare])
         simple &= ~bare
 

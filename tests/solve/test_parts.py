@@ -209,7 +209,7 @@ def test_multigrid_on_an_image_agrees_with_the_factors_and_balances_heat(monkeyp
 
 
 @pytest.mark.parametrize("d", [1, 2, 3])
-def test_faces_between_boxes_in_closed_form_are_what_quadrature_gives(d):
+def test_boxes_and_their_faces_in_closed_form_are_what_quadrature_gives(d):
     rng = np.random.default_rng(d)
     part = ff.Material(ff.Box([0.5] * d, [1] * d), 70.0)
     problem = ff.Diffusion(ff.Box([0] * d, [1] * d), 1, boundary=WALL, materials=[part])
