@@ -223,9 +223,8 @@ PYBIND11_MODULE(_blocks, module) {
       .def("multiply",
            [](const Blocks& blocks, const Parts& matrix, const Integers& sizes, const Reals& x) {
              Output y = zeros(x.attr("shape"));
-             for (Index k = 0; k < x.shape(0); ++k) {
-               multiply(blocks, view(matrix), sizes.data(), x.data(k), y.mutable_data(k));
-             }
+             multiply(blocks, view(matrix), sizes.data(), x.data(), x.shape(0), x.shape(1),
+                      y.mutable_data());
              return y;
            });
 
@@ -236,7 +235,7 @@ PYBIND11_MODULE(_blocks, module) {
       }))
       .def("residual", [](const Rows& rows, const Reals& loads, const Reals& x) {
         Output y = loads.attr("copy")().cast<Output>();
-        for (Index k = 0; k < x.shape(0); ++k) rows.subtract(x.data(k), y.mutable_data(k));
+        rows.subtract(x.data(), x.shape(0), x.shape(1), y.mutable_data());
         return y;
       });
 

@@ -10,6 +10,7 @@
 namespace fosls {
 
 using Indices = std::vector<Index>;
+constexpr int kMany = 4;     // vectors, from which a matrix product repays its call
 constexpr int kAhead = 512;  // numbers, by which a stream is fetched before it is needed
 
 // The blocks on the diagonal are read from an array of their own, so that matrices can share the
@@ -42,18 +43,25 @@ FOSLS_INLINE double dot(const double* a, const double* b, Index count) {
   return total(sum) + rest;
 }
 
-// Adds the matrix times x to y, for the first `sizes` rows and columns of each block.
+// Adds the matrix times x [k, n] to y, for the first `sizes` rows and columns of each block.
 FOSLS_EACH_ISA inline void multiply(const Blocks& blocks, Matrix matrix, const Index* sizes,
-                                    const double* x, double* y) {
+                                    const double* x, int k, int n, double* y) {
   blocks.each(matrix, [&](Index i, Index j, const double* block) __attribute__((always_inline)) {
     const double *xi = x + blocks.starts[i], *xj = x + blocks.starts[j];
-    double *yi = y + blocks.starts[i], *__restrict yj = y + blocks.starts[j];
-    const Index columns = sizes[j], stride = blocks.sizes[j];
-    for (Index m = 0; m < sizes[i]; ++m) {
-      const double *row = block + m * stride, weight = xi[m];
-      for (Index n = 0; n < columns; n += kLanes) __builtin_prefetch(row + n + kAhead);
-      for (Index n = 0; i != j && n < columns; ++n) yj[n] += weight * row[n];
-      yi[m] += dot(row, xj, columns);
+    double *yi = y + blocks.starts[i], *yj = y + blocks.starts[j];
+    const int rows = sizes[i], columns = sizes[j], stride = blocks.sizes[j];
+    if (k >= kMany) {
+      gemm("TN", rows, k, columns, 1, block, stride, xj, n, 1, yi, n);
+      if (i != j) gemm("NN", columns, k, rows, 1, block, stride, xi, n, 1, yj, n);
+      return;
+    }
+    for (Index at = 0; at < Index{k} * n; at += n) {
+      for (Index m = 0; m < rows; ++m) {
+        const double* __restrict row = block + m * stride, weight = xi[at + m];
+        for (Index c = 0; !at && c < columns; c += kLanes) __builtin_prefetch(row + c + kAhead);
+        for (Index c = 0; i != j && c < columns; ++c) yj[at + c] += weight * row[c];
+        yi[at + m] += dot(row, xj + at, columns);
+      }
     }
   });
 }
@@ -81,11 +89,13 @@ class Rows {
     });
   }
 
-  // Subtracts these rows times x from y.
-  FOSLS_EACH_ISA void subtract(const double* x, double* y) const {
+  // Subtracts these rows times x [k, n] from y.
+  FOSLS_EACH_ISA void subtract(const double* x, Index k, Index n, double* y) const {
     const double* row = values_.data();
     for (const auto [top, left, rows, columns] : parts_) {
-      for (int m = 0; m < rows; ++m, row += columns) y[top + m] -= dot(row, x + left, columns);
+      for (int m = 0; m < rows; ++m, row += columns) {
+        for (Index at = 0; at < k * n; at += n) y[at + top + m] -= dot(row, x + at + left, columns);
+      }
     }
   }
 
