@@ -13,6 +13,7 @@ from .geometry.arrays import as_array, as_points, float32_slack
 from .geometry.records import Array
 
 MAX_VALUES = 10_000_000
+MAX_STEPS = 1 << 20  # along each axis, of values that are constant in patches
 MAX_SCATTERED = {1: MAX_VALUES, 2: 2_000_000, 3: 500_000, 4: 50_000}  # by what Delaunay takes
 THINNEST = 1e-5  # of a cloud to triangulate, as Delaunay squares the coordinates
 
@@ -125,7 +126,13 @@ class Gridded(Measured):
         ]
         for axis in range(d):
             changes = np.diff(self.values, axis=axis) != 0
-            index = np.argwhere(changes.any(tuple(range(d, changes.ndim))))
+            changes = changes.any(tuple(range(d, changes.ndim)))
+            if (count := np.count_nonzero(changes)) > MAX_STEPS:
+                raise ValueError(
+                    f"a Gridded changes value {count:,} times along one axis, over the limit of "
+                    f"{MAX_STEPS:,}; merge its cells"
+                )
+            index = np.argwhere(changes)
             ends = index[:, None] + [np.arange(d) == axis, np.ones(d, int)]
             faces.append(np.stack([edges[k][ends[..., k]] for k in range(d)], 2))
         return np.concatenate(faces)

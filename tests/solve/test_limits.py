@@ -158,3 +158,11 @@ def test_heat_balances_through_a_foil_on_a_held_wall():
     solution = ff.solve(ff.Diffusion(ff.Box([0, 0], [1, 1]), 1, boundary=walls, materials=[foil]))
     outflows = [solution.outflow(side).item() for side in ("ymin", "ymax")]
     assert outflows == pytest.approx([1, -1], rel=1e-5) and abs(sum(outflows)) < 1e-9
+
+
+def test_far_more_than_a_million_distinct_cells_are_refused_before_any_meshing(monkeypatch):
+    monkeypatch.setattr("fosls_fast._solver.adapt.Mesher", None)
+    values = 1 + np.random.default_rng(0).random((1200, 1000))
+    law = ff.Gridded([np.linspace(0, 1, n + 1) for n in values.shape], values, "cells")
+    with pytest.raises(ValueError, match="over the limit of 1,048,576"):
+        ff.solve(ff.Diffusion(ff.Box([0, 0], [1, 1]), law, 1, boundary=ff.Dirichlet(0)))
