@@ -93,7 +93,7 @@ class Modal:
         loads = np.vstack([self._first @ loads - space.apply(u), loads[1:]])
         ends = np.vstack([loads, u * shares, _one(form) * shares])
         top = np.flatnonzero(~form.basis.space.leading(form.basis.space.degrees - 1))
-        residuals = dict.fromkeys(shifts, loads)
+        residuals = dict.fromkeys(shifts[:1] if trials.moving else shifts, loads)
         if self.coarse and trials.moving:
             residuals = {shifts[0]: self._seeds(self.coarse, form, shifts[0], loads, goal)}
         parts, tops = np.empty((0, len(ends))), np.empty((0, len(top)))

@@ -31,13 +31,18 @@ class Trials:
         self._changes = changes = Amplitudes(edges - edges[0], powers)
         widths, span = np.diff(edges), edges[-1] - edges[0]
         self.moving, self._range = count > FEW_SHAPES, (span, shortest)
-        self._pace = SETTINGS.pace / math.exp(np.log(widths).mean())
+        usual = math.exp(np.log(widths).mean())
+        self._pace = SETTINGS.pace / usual
         times = np.geomspace(SETTINGS.first_instants * shortest, span, 32)
         if self.moving:
             nodes = (changes.edges[:-1, None] + np.outer(widths, gauss(3)[0])).ravel()
             times = np.r_[times[times < nodes[0]], nodes[:: 1 + len(nodes) // (4 * count)], span]
+            # Where the data rest, u slows down by degrees.
+            waits = usual * 2.0 ** np.arange(20)
+            times = np.union1d(times, (changes.edges[:-1, None] + waits)[waits < widths[:, None] / 4])
             slabs = np.searchsorted(changes.edges[1:-1], times)
-            self.rates = np.maximum(2 / times, SETTINGS.pace / widths[slabs])
+            scales = np.minimum((times - changes.edges[slabs]).clip(usual), widths[slabs])
+            self.rates = np.maximum(2 / times, SETTINGS.pace / scales)
             self.signals = changes(times)
         else:
             self.rates = np.tile(2 / times, count)
@@ -52,7 +57,9 @@ class Trials:
         """Even in the logarithm of the rates that matter; sparser where factors are `dear`."""
         low, high = 3 / self._range[0], SETTINGS.highest_shift[coarse] / self._range[1]
         if self.moving:
-            return [max(self._pace, low)]
+            ratio = SETTINGS.shift_ratio[0]
+            count = math.log(self._pace / self.rates.min(), ratio) + 0.1
+            return (self._pace / ratio ** np.arange(max(int(count), 0) + 1.0)).tolist()
         count = 1 + math.ceil(math.log(high / low, SETTINGS.shift_ratio[dear]) - 0.5)
         return np.geomspace(low, high, max(count, 1)).tolist()
 
