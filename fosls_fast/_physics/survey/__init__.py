@@ -7,8 +7,8 @@ is smooth, at the `breaks` if there are any. `tracks` follows the features that 
 """
 
 from .breaks import breaks
-from .separation import mix
-from .survey import FEW_SHAPES, Survey, data_of
+from .separation import FEW_SHAPES, mix
+from .survey import Survey, data_of
 from .tracks import Tracks
 
 __all__ = ["FEW_SHAPES", "Survey", "Tracks", "breaks", "data_of", "mix"]

@@ -12,6 +12,7 @@ from ..._problems.geometry.records import Array, Indices, Mask
 Lines = Callable[[Indices, Array], Array]
 
 POINTS = 33  # of each zoom, which then spans 6 of the 32 steps of the last one
+STEPS = np.linspace(0, 1, POINTS)
 KINK = 1 / 60  # a zoom leaves a fifth of a kink's difference, and 1/800 of a smooth bend's
 NOISE = 1e-12  # of the values; differences below this are rounding
 
@@ -25,14 +26,14 @@ def strongest_break(lines: Lines, lo: Array, hi: Array) -> tuple[Array, Mask]:
     active, peak, span = np.arange(len(lo)), np.zeros(len(lo)), hi - lo
     first = None
     while len(active):
-        grid = lo[:, None] + (hi - lo)[:, None] * np.linspace(0, 1, POINTS)
+        grid = lo[:, None] + (hi - lo)[:, None] * STEPS
         values = lines(active, grid)
-        rough = np.nan_to_num(abs(np.diff(values, 4)))
+        rough = np.fmax(abs(np.diff(values, 4)), 0)  # and 0 for NaN
         rows, i = np.arange(len(active)), rough.argmax(1)
         alive = rough[rows, i] > KINK * peak
-        peak, size = rough[rows, i], np.nan_to_num(abs(values)).max(1)
+        peak, size = rough[rows, i], np.fmax(abs(values), 0).max(1)
         # A steep function also has the rounding of its argument.
-        slopes = np.sort(np.nan_to_num(abs(np.diff(values))), 1)[:, POINTS // 4]
+        slopes = np.sort(np.fmax(abs(np.diff(values)), 0), 1)[:, POINTS // 4]
         size = size + slopes * (POINTS - 1) / (hi - lo).clip(1e-300)
         first = peak if first is None else first
         done = alive & ((peak <= NOISE * size) | (hi - lo < 4e-15))

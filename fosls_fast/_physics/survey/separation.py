@@ -16,6 +16,8 @@ import numpy as np
 from ..._problems.geometry.records import Array, Indices
 from .subdivision import ROUNDING
 
+FEW_SHAPES = 8  # data with more are taken to move
+SLACK = 10.0  # on what those may leave; a feature small enough to hide has far more
 FAINT = 1e-2  # of what is allowed; a cross that changes a sample by less leaves it as it is
 
 
@@ -56,9 +58,12 @@ def separate(
     squares = [np.einsum("ij,ij->i", part, part) for part in left]
     shapes, signals, weights = np.empty((most, len(x))), np.empty((most, len(t))), mix(most)
     snapshot, history, steady = np.zeros(len(x)), np.zeros(len(t)), True
+    complete = False
     rows: list[int] = []
     columns: list[int] = []
-    while not (complete := sum(map(np.sum, squares)) <= count) and (r := len(rows)) < most:
+    while (r := len(rows)) < most and not (
+        complete := sum(map(np.sum, squares)) <= count * (1 if r <= FEW_SHAPES else SLACK**2)
+    ):
         block = np.argmax([*map(np.max, squares)])
         worst = abs(left[block][k := squares[block].argmax()])
         column = blocks[block][1][k, worst.argmax()]

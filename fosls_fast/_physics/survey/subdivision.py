@@ -9,13 +9,14 @@ samples, so the search zooms in on whatever one sample has touched.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._problems.geometry.records import Array, Indices, Mask
-from ..._problems.geometry.rules import chunks, exponents, gauss, legendre, tensor_rule
+from ..._problems.geometry.rules import exponents, gauss, ragged, tensor_rule
 from .breaks import POINTS, strongest_break
 
 Function = Callable[[Array], Array]  # points [N, m] to values [N], NaN where they do not count
@@ -26,6 +27,8 @@ MOST_BOXES = 1 << 18  # in one generation
 NODES, LEAST_ORDER = 1 << 15, 7  # where boxes are many, each gets fewer Gauss points
 FEW = 256  # boxes in a generation; with more, breaks in those too small to matter are noise
 PLAIN = 1e-2  # a misfit below this share of a box's variation is one that any quadrature sees
+SMOOTH = 5e-3  # of the coefficients at half the degree; a kink in the third derivative leaves more
+BLOCK = 1 << 16  # numbers worked on at once
 SPREAD = 6.0  # the height of a feature that fills 3% of its box, over its standard deviation
 PARTIAL_DEGREE = (16, 10, 6)  # of the fit on a box that the domain does not fill
 
@@ -40,15 +43,29 @@ class Subdivision(NamedTuple):
 
 
 class _Samples(NamedTuple):
-    box: Indices
+    """Points x [m, N] and their values, in the order of their boxes, which hold `counts` [K]."""
+
     x: Array
     values: Array
+    counts: Indices
 
-    def where(self, mask: Mask) -> _Samples:
-        return _Samples(self.box[mask], self.x[mask], self.values[mask])
+    @classmethod
+    def of(cls, box: Indices, x: Array, values: Array, count: int) -> _Samples:
+        """Those that have a value, and lie in one of `count` boxes."""
+        box = np.where(np.isnan(values), count, box)
+        counts = np.bincount(box, minlength=count + 1)[:count]
+        if counts[0] < len(box):
+            order = np.argsort(box.astype(np.min_scalar_type(count)), kind="stable")[: counts.sum()]
+            x, values = x.take(order, 1), values[order]
+        return cls(x, values, counts)
 
-    def joined(self, other: _Samples) -> _Samples:
-        return _Samples._make(map(np.concatenate, zip(self, other, strict=True)))
+    def each(self, per_box: Array) -> Array:
+        return per_box.repeat(self.counts, -1)
+
+    def reduce(self, how: np.ufunc, values: Array) -> Array:
+        """Over each box; 0 for one that is empty."""
+        starts = self.counts.cumsum() - self.counts
+        return np.where(self.counts, how.reduceat(np.append(values, 0), starts), 0)
 
 
 def subdivide(
@@ -79,58 +96,64 @@ def subdivide(
     m = samples.shape[1]
     edges = np.array([0.0, 1.0]) if edges is None else edges
     lo, hi = (np.repeat(ends[:, None], m, 1) for ends in (edges[:-1], edges[1:]))
-    known = _Samples(np.searchsorted(edges[1:-1], samples[:, 0]), samples, values)
-    known = known.where(~np.isnan(known.values))
-    level = float(np.median(known.values)) if len(known.values) else 0.0
+    box = np.searchsorted(edges[1:-1], samples[:, 0])
+    known = _Samples.of(box, np.ascontiguousarray(samples.T), values, len(lo))
+    level = float(np.median(known.values[:: 1 + len(box) // 1025])) if len(known.values) else 0.0
     size, settled = float(abs(known.values - level).sum() / max(len(known.values), 1)), 0.0
     generations, breaks, jumps = [], [np.empty(0)], [np.empty(0)]
-    while len(lo):
+    while True:
         watch()
         order = min(order, max(int((NODES / len(lo)) ** (1 / m)), LEAST_ORDER))
         nodes = tensor_rule(np.zeros(m), np.ones(m), order)[0]
         if len(lo) > MOST_BOXES:
             raise OverflowError(f"it needs over {MOST_BOXES:,} pieces")
-        x = lo[:, None] + nodes * (hi - lo)[:, None]
-        values = function(x.reshape(-1, m)).reshape(len(lo), -1)
-        misfit, tails = _misfit(known, lo, hi, nodes, values, order)
-        fresh = _Samples(np.arange(len(lo)).repeat(len(nodes)), x.reshape(-1, m), values.ravel())
-        fresh = fresh.where(~np.isnan(fresh.values))
-        both = known.joined(fresh)
-
-        volume, mean = (hi - lo).prod(1), functools.partial(_mean, count=len(lo))
-        worst = _argmax(known.box, misfit, len(lo))
-        largest = np.append(misfit, 0.0)[worst]
-        rms = np.maximum(mean(known.box, misfit**2) ** 0.5, 0.1 * tails.max(1))
-        centre = mean(both.box, both.values)
-        variation = mean(both.box, (both.values - centre[both.box]) ** 2) ** 0.5
-        amounts = volume * mean(both.box, abs(both.values - level))
+        x = (lo[:, None] + nodes * (hi - lo)[:, None]).reshape(-1, m)
+        values = function(x).reshape(len(lo), -1)
+        misfit, tails, halfway = _misfit(known, lo, hi, nodes, values, order)
+        mean, volume = functools.partial(_mean, known, values), (hi - lo).prod(1)
+        largest = known.reduce(np.maximum, misfit)
+        rms = (known.reduce(np.add, misfit**2) / known.counts.clip(1)) ** 0.5
+        rms = np.maximum(rms, 0.1 * tails.max(1))
+        amounts = volume * mean(abs(known.values - level), abs(values - level))
         size = max(size, least, settled + amounts.sum())
         rough = (volume**0.5 * rms > accuracy * size) & ((hi - lo).max(1) > SMALLEST)
+        if not rough.any():
+            generations.append((lo, hi, rough, rough))
+            break
+        centre = mean(known.values, values)
+        about = known.values - known.each(centre), values - centre[:, None]
+        variation = mean(about[0] ** 2, about[1] ** 2) ** 0.5
         rough &= rms > ROUNDING * (abs(centre) + variation)
 
-        peak = np.maximum(largest, rms)
-        spot = np.vstack([known.x, np.zeros(m)])[worst]
-        spot = np.where(worst[:, None] < 0, (lo + hi) / 2, spot)
-        axis, cut, jump = _choose_cuts(function, *(a[rough] for a in (lo, hi, spot, tails, peak)))
-        sharp = np.zeros(len(lo), bool)
-        sharp[rough] = ~np.isnan(jump)
+        box, spot = known.each(np.arange(len(lo))), (lo + hi) / 2
+        worst = np.flatnonzero(misfit == known.each(largest))
+        spot[box[worst]] = known.x[:, worst].T
+        # Where the coefficients fall fast and account for the misfit, there is no break to seek.
+        sought = rough & (np.maximum(tails.max(1), largest / SPREAD) > SMOOTH * halfway)
+        axis, jump = ((hi - lo) * tails).argmax(1), np.full(len(lo), np.nan)
+        cut, asked = (lo + hi)[np.arange(len(lo)), axis] / 2, (lo, hi, spot, tails, np.maximum(largest, rms))
+        if sought.any():
+            axis[sought], cut[sought], jump[sought] = _choose_cuts(function, *(a[sought] for a in asked))
+        sharp = ~np.isnan(jump)
         split = rough & ((volume > visible) | (largest > SPREAD * variation) | (sharp & (m == 1)))
         split |= sharp & (volume > visible / 4 * (len(lo) > FEW))
-        axis, cut, jump = axis[split[rough]], cut[split[rough]], jump[split[rough]]
-        breaks.append(cut[~np.isnan(jump)])
-        jumps.append(jump[~np.isnan(jump)])
+        breaks.append(cut[sharp & split])
+        jumps.append(jump[sharp & split])
         plain = (rms < PLAIN * variation) & (largest < 3 * SPREAD * rms)
         plain = (plain if covered is None else plain | covered(lo, hi)) & ~sharp
         generations.append((lo, hi, split, rough & ~(plain & (visible > 0))))
         settled += amounts[~split].sum()
+        if not split.any():
+            break
 
-        rows = np.arange(len(axis))
+        box = np.concatenate([box, np.arange(len(lo)).repeat(len(nodes))])
+        x, values = np.hstack([known.x, x.T]), np.concatenate([known.values, values.ravel()])
+        beyond = x.ravel()[axis[box] * len(box) + np.arange(len(box))] - cut[box]
+        child, count = 2 * (np.cumsum(split) - 1)[box] + (beyond > 0), 2 * split.sum()
+        kept = split[box] & (abs(beyond) > SMALLEST / 100)
+        known, rows = _Samples.of(np.where(kept, child, count), x, values, count), np.arange(count // 2)
         lo, hi = lo[split].repeat(2, 0), hi[split].repeat(2, 0)
-        hi[2 * rows, axis] = lo[2 * rows + 1, axis] = cut
-        known = both.where(split[both.box])
-        parent = (np.cumsum(split) - 1)[known.box]
-        beyond = known.x[np.arange(len(parent)), axis[parent]] - cut[parent]
-        known = known._replace(box=2 * parent + (beyond > 0)).where(abs(beyond) > SMALLEST / 100)
+        hi[2 * rows, axis[split]] = lo[2 * rows + 1, axis[split]] = cut[split]
     return Subdivision(*_leaves(generations), np.concatenate(breaks), np.concatenate(jumps))
 
 
@@ -152,42 +175,60 @@ def _leaves(generations: list[tuple[Array, Array, Mask, Mask]]) -> tuple[Array, 
 
 def _misfit(
     known: _Samples, lo: Array, hi: Array, nodes: Array, values: Array, order: int
-) -> tuple[Array, Array]:
-    """What each box's polynomial misses at the samples [N], and its last coefficients [K, m]."""
-    m, unit = lo.shape[1], 2 * (known.x - lo[known.box]) / (hi - lo)[known.box] - 1
-    points, weights = gauss(order)
-    whole = np.asarray(~np.isnan(values).any(1))
+) -> tuple[Array, Array, Array]:
+    """What each box's polynomial misses at the samples [N], and the sizes of its coefficients.
+
+    Those are the last along each axis [K, m], and the largest of half the degree or more [K].
+    """
+    (count, m), whole = lo.shape, ~np.isnan(values).any(1)
+    unit = (known.x - known.each((lo + hi).T / 2)) * known.each(2 / (hi - lo).T)
     base = np.where(whole, values[:, 0], 0.0)  # so that a constant leaves no rounding
-    coefficients = np.where(whole[:, None], values - base[:, None], 0.0).reshape(-1, *[order] * m)
+    c = np.where(whole[:, None], values - base[:, None], 0.0).reshape(-1, *[order] * m)
     for _ in range(m):
-        coefficients = np.tensordot(
-            coefficients, legendre(2 * points - 1, order - 1) * weights, (1, 1)
-        )
-    last = [np.moveaxis(abs(coefficients), 1 + k, 1)[:, -2:] for k in range(m)]
-    tails = np.stack([part.reshape(len(lo), -1).max(1) for part in last], 1)
+        c = np.tensordot(c, _analysis(order), (1, 1))
+    spectra = [np.moveaxis(abs(c), 1 + k, 1).reshape(count, order, -1).max(2) for k in range(m)]
+    floor = ROUNDING / 30 * (abs(base) + spectra[0].max(1))[:, None]
+    terms = [1 + np.flatnonzero((own > floor).any(0)).max(initial=0) for own in spectra]
+    c = c[:, *map(slice, terms)]
 
-    misfit, chosen = np.zeros(len(unit)), np.flatnonzero(whole[known.box])
-    size = int(np.clip(len(chosen) // len(lo), 4, 512))
-    owners, index, real = chunks(known.box[chosen], size)
-    for rows in np.array_split(np.arange(len(owners)), 1 + index.size // 8192):
-        at, own = chosen[index[rows]], owners[rows]
-        tables = [legendre(unit[at, k], order - 1).swapaxes(0, 1) for k in range(m)]
-        fitted = coefficients[own].reshape(len(own), order ** (m - 1), order) @ tables[-1]
+    # Rows of samples that each lie in one box, so that all boxes are treated at once.
+    size, stops = int(np.clip(len(known.values) // count, 4, 512)), known.counts.cumsum()
+    owners, place = ragged(-(-known.counts // size) * whole)
+    index = ((stops - known.counts)[owners] + place * size)[:, None] + np.arange(size)
+    index, misfit = np.minimum(index, stops[owners, None] - 1), np.zeros(len(known.values))
+    for start in range(0, len(owners), step := 1 + BLOCK // (size * math.prod(terms[1:], start=1 if m > 1 else terms[0]))):
+        at, own = index[start : start + step], owners[start : start + step]
+        tables = _chebyshev(unit.take(at, 1), max(terms)).transpose(1, 2, 0, 3)
+        fitted = c[own].reshape(len(own), -1, terms[-1]) @ tables[-1, :, : terms[-1]]
         for k in range(m - 2, -1, -1):
-            fitted = (fitted.reshape(len(own), order**k, order, size) * tables[k][:, None]).sum(2)
-        missed = known.values[at] - base[own, None] - fitted[:, 0]
-        misfit[at[real[rows]]] = abs(missed)[real[rows]]
+            fitted = fitted.reshape(len(own), -1, terms[k], size)
+            fitted = np.einsum("rans,rns->ras", fitted, tables[k, :, : terms[k]])
+        misfit[at] = abs(known.values[at] - base[own, None] - fitted[:, 0])
 
-    ordered = np.argsort(known.box, kind="stable") if not whole.all() else known.box
-    for k in np.flatnonzero(~whole).tolist():
-        at = ordered[slice(*np.searchsorted(known.box, [k, k + 1], sorter=ordered))]
-        inside = ~np.isnan(values[k])
-        x, f = (
-            np.vstack([unit[at], 2 * nodes[inside] - 1]),
-            np.r_[known.values[at], values[k, inside]],
-        )
-        misfit[at] = _least_squares_misfit(x, f)[: len(at)] if len(at) else 0.0
-    return misfit, tails
+    for k in np.flatnonzero(~whole & (known.counts > 0)).tolist():
+        some, inside = slice(stops[k] - known.counts[k], stops[k]), ~np.isnan(values[k])
+        x = np.vstack([unit[:, some].T, 2 * nodes[inside] - 1])
+        f = np.concatenate([known.values[some], values[k, inside]])
+        misfit[some] = _least_squares_misfit(x, f)[: known.counts[k]]
+    # Chebyshev's polynomials have a mean square of about a half.
+    tails = np.stack([own[:, -2:].max(1) for own in spectra], 1) * 0.5 ** (m / 2)
+    return misfit, tails, np.max([own[:, order // 2 - 1 :].max(1) for own in spectra], 0)
+
+
+@functools.cache
+def _analysis(order: int) -> Array:
+    """From values at Gauss points to Chebyshev coefficients."""
+    return np.linalg.inv(_chebyshev(2 * gauss(order)[0] - 1, order).T).astype(float)
+
+
+def _chebyshev(x: Array, count: int) -> Array:
+    """The first polynomials [count, ...], whose recurrence is the cheapest."""
+    values, twice = np.empty((max(count, 2), *x.shape)), 2 * x
+    values[0], values[1] = 1.0, x
+    for n in range(2, count):
+        np.multiply(twice, values[n - 1], out=values[n])
+        values[n] -= values[n - 2]
+    return values[:count]
 
 
 def _least_squares_misfit(x: Array, f: Array) -> Array:
@@ -195,7 +236,7 @@ def _least_squares_misfit(x: Array, f: Array) -> Array:
     m = x.shape[1]
     x = 2 * (x - x.min(0)) / np.ptp(x, axis=0).clip(1e-300) - 1
     powers = exponents(m, PARTIAL_DEGREE[m - 1])[: max(len(x) // 4, 1)]
-    basis = np.prod([legendre(x[:, k], powers.max())[powers[:, k]] for k in range(m)], 0).T
+    basis = np.prod([_chebyshev(x[:, k], powers.max() + 1)[powers[:, k]] for k in range(m)], 0).T
     some = np.arange(0, len(x), 1 + len(x) // (8 * len(powers)))
     return abs(f - f[0] - basis @ np.linalg.lstsq(basis[some], f[some] - f[0], rcond=1e-13)[0])
 
@@ -209,8 +250,6 @@ def _choose_cuts(
     it whole, so that no part of it is lost for want of a sample.
     """
     count, m = lo.shape
-    if not count:
-        return np.empty(0, np.intp), np.empty(0), np.empty(0)
     rows, width = np.arange(count), hi - lo
     box, axes = rows.repeat(m), np.tile(np.arange(m), count)
     margin = (1e-9 * width).clip(SMALLEST / 100).ravel()
@@ -253,14 +292,8 @@ def _choose_cuts(
     return axis, cut, jump
 
 
-def _mean(box: Indices, values: Array, count: int) -> Array:
-    return np.bincount(box, values, count) / np.bincount(box, minlength=count).clip(1)
-
-
-def _argmax(box: Indices, values: Array, count: int) -> Indices:
-    """The index of each box's largest value; -1 if it has none."""
-    largest, index = np.zeros(count), np.full(count, -1)
-    np.maximum.at(largest, box, values)
-    best = np.flatnonzero(values == largest[box])
-    index[box[best]] = best
-    return index
+def _mean(known: _Samples, values: Array, at_samples: Array, at_nodes: Array) -> Array:
+    """Over each box, of a quantity at its samples and at those of its nodes that have `values`."""
+    valid = ~np.isnan(values)
+    sums = known.reduce(np.add, at_samples) + at_nodes.sum(1, where=valid)
+    return sums / (known.counts + valid.sum(1)).clip(1)

@@ -20,7 +20,7 @@ from ..guard import guarded
 from ..scales import Scales
 from . import charts
 from .charts import Chart
-from .separation import Cross, mix, separate
+from .separation import FEW_SHAPES, Cross, mix, separate
 from .subdivision import SMALLEST, subdivide
 from .tracks import Tracks
 
@@ -32,7 +32,6 @@ ORDERS = (0, 32, 24, 12)  # Gauss points an axis, with which smooth data pass on
 ORDER_IN_TIME = 7
 VISIBLE = 2.0**-10  # a box with this share of the volume shows the least feature that is promised
 MOST_SHAPES = 128  # of data that count as a few shapes times signals
-FEW_SHAPES = 8  # data with more are taken to move
 BATCH = 1 << 15  # points at one call of a function
 ACCURACY = 0.03  # of tol, for what each box may miss
 NEGLIGIBLE = 1e-5  # data that move u by this share of its given values count as no larger
@@ -207,8 +206,9 @@ class _Surveyor:
         samples = []  # points of each chart, and the phases of their times; nodes have none
         for chart in places:
             even = chart.sample(max(int(SAMPLES[chart.m] * chart.measure / total), 16))
-            given = np.pad(_over(chart, nodes), [(0, 0), (0, 1)], constant_values=np.nan)
-            samples.append(np.vstack([even, given]) if len(given) else even)
+            if len(given := _over(chart, nodes)):
+                even = np.vstack([even, np.c_[given, np.nan * given[:, 0]]])
+            samples.append(even)
         cross, start = self._separate(datum, places, samples, moments) if datum.timed else None, 0
         for chart, own in zip(places, samples, strict=True):
             if chart.m and len(own) and (cross is None or len(cross.rows)):
