@@ -36,8 +36,9 @@ class Krylov:
         self._free = Data(np.zeros(len(form.basis.inside.w)), 0 * h, 0 * h, h)
         # The matrix is quicker to apply than the form, but its rounding may swamp the slow rates.
         constants = form.basis.pattern.offsets[: len(form.basis.volumes)]
-        fastest = (self.matrix.diagonal[constants] / form.mass_matrix[constants]).max()
-        self._rounded = SETTINGS.matrix_rounding * fastest > accuracy * shift
+        stiff, heavy = self.matrix.diagonal[constants], form.mass_matrix[constants]
+        fastest = max((stiff / heavy).max() / accuracy, stiff.sum() / heavy.sum() / SETTINGS.balance)
+        self._rounded = SETTINGS.matrix_rounding * fastest > shift
         most = min(SETTINGS.most_krylov, size := len(form.active))
         # Room for all there may be, which takes no memory until it is used.
         self._vectors, self._grams = np.empty((2, most, size)), np.empty((2, most, most))

@@ -58,7 +58,7 @@ class Modal:
         shifts = self.trials.shifts(_price(form) > SETTINGS.dear_factor, self.coarse is None)
         direct = self.trials.moving and form.cholesky.bytes < SETTINGS.factor_bytes / 2
         solves = math.inf if direct else SETTINGS.solves * len(loads)
-        space = Krylov(form, conduction, h, shifts[0], min(accuracy, 1e-8), solves)
+        space = Krylov(form, conduction, h, shifts[0], accuracy, solves)
         unsettled = self._grow(space, shifts, u, loads, SETTINGS.modal * accuracy, size)
         # The space is that of the change from u. With the constant in it too, the heat balances.
         for more in u.copy(), _one(form):
@@ -93,7 +93,7 @@ class Modal:
         loads = np.vstack([self._first @ loads - space.apply(u), loads[1:]])
         ends = np.vstack([loads, u * shares, _one(form) * shares])
         top = np.flatnonzero(~form.basis.space.leading(form.basis.space.degrees - 1))
-        residuals = dict.fromkeys(shifts[:1] if trials.moving else shifts, loads)
+        residuals = {shifts[0]: loads}
         if self.coarse and trials.moving:
             residuals = {shifts[0]: self._seeds(self.coarse, form, shifts[0], loads, goal)}
         parts, tops = np.empty((0, len(ends))), np.empty((0, len(top)))
@@ -122,7 +122,9 @@ class Modal:
             far = abs(np.log(trials.rates[worst] / shifts)).min() > math.log(SETTINGS.reach)
             if far and gain < 2 and count > 4 + _price(form) / 2:
                 shifts.append(trials.rates[worst])
-            mixes = _mixes(gram, trials.rates, shifts, len(loads))
+            if count == 1 and not trials.moving:
+                shifts = shifts[:1] + [s for s in shifts[1:] if s > SETTINGS.slow * rates.min()]
+            mixes = _mixes(gram, trials.rates, shifts if count else shifts[:1], len(loads))
             mix = np.vstack([*mixes.values()]) * (allowed.min() / allowed)
             stored = form.mass((mix @ slopes @ modes.T - space.shift * mix @ now) @ space.basis)
             whole = mix @ trials.signals @ loads - mix @ now @ space.images - stored

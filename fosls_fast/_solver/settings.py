@@ -130,6 +130,8 @@ class Settings:
     seed: float = 0.15  # of what is allowed, that the mixes taken from a coarse solution may miss
     inner: float = 0.03  # the reduction asked of an iterated solve, since the next corrects it
     matrix_rounding: float = 1e-15  # of a slow rate, over the fastest rate of a cell's mean
+    balance: float = 1e-9  # of the heat, that this rounding may lose
+    slow: float = 3.0  # times the slowest rate, below which a second shift would add nothing
     most_growths: int = 60  # of the functions of a linear transient
     most_krylov: int = 1500  # of those
     step: float = 2.5  # times `iteration`, for a time step's local error, which later ones damp

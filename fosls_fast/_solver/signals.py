@@ -20,6 +20,7 @@ from .settings import SETTINGS
 from .stiffness import Stiffness
 
 ORDER = 7  # Gauss points on each slab
+MANY = 2000  # points, which are worth a call of a function for each time
 
 
 class Patterns(NamedTuple):
@@ -53,9 +54,8 @@ class Signals(NamedTuple):
             nodes = edges[:-1, None] + widths[:, None] * gauss(ORDER)[0]
             values, rough = [np.ones((*nodes.shape, 1))], np.zeros(len(widths), bool)
             for (part, *_), points, inverse in found:
-                where, when = np.tile(points, nodes.size), nodes.ravel().repeat(len(points))
-                read = _read(form, part, when, where).reshape(*nodes.shape, -1)
-                values.append((read - _read(form, part, base, points)) @ inverse)
+                read = _read(form, part, np.append(nodes, base), points)
+                values.append(np.dot(read[:-1] - read[-1], inverse).reshape(*nodes.shape, -1))
                 rough |= _rough(values[-1], widths, accuracy)
             if not rough.any():
                 powers = _powers(np.concatenate(values, 2))
@@ -69,33 +69,38 @@ class Signals(NamedTuple):
         each = [_loads(form, stiffness, part, base[part][None]) for part in range(3)]
         found = [sum(each)]
         for part, times, weights in self.patterns:
-            changes = _snapshots(form, part, times) - base[part]
+            changes = _read(form, part, times) - base[part]
             found.append(weights @ _loads(form, stiffness, part, changes))
         loads, inflows = np.hsplit(np.vstack(found), [form.basis.space.size])
         return loads, inflows, base.h
 
 
-def _read(form: Form, part: int, t: Any, points: Indices | None = None) -> Array:
-    return (form.conditions if part else form.source)(t, 0.0, points)[max(part - 1, 0)]
-
-
-def _snapshots(form: Form, part: int, times: Array) -> Array:
+def _read(form: Form, part: int, times: Array, points: Indices | None = None) -> Array:
+    """A part of the `Data` [times, points], by default at all its points."""
     form.basis.watch()
-    return np.array([_read(form, part, t) for t in times.tolist()])
+    datum, row = form.conditions if part else form.source, max(part - 1, 0)
+    if points is None and len(points := np.arange(len(_weights(form, part)))) > MANY:
+        return np.array([datum(t)[row] for t in times.tolist()])
+    values = datum(times.repeat(len(points)), 0.0, np.tile(points, len(times)))
+    return values[row].reshape(len(times), -1)
+
+
+def _weights(form: Form, part: int) -> Array:
+    return form.basis.near.w[form.walls] if part else form.basis.inside.w
 
 
 def _patterns(
     form: Form, survey: Survey, part: int, base: float, accuracy: float
 ) -> tuple[Patterns, Indices, Array]:
     """A part's patterns, their telling points, and the matrix from changes there to signals."""
-    w = form.basis.near.w[form.walls] if part else form.basis.inside.w
-    level, slabs = _read(form, part, base), np.arange(len(survey.times))
+    w, slabs = _weights(form, part), np.arange(len(survey.times))
+    level = _read(form, part, np.array([base]))
     noise = 1e-14 * np.linalg.norm(w * (level + form.offset * (part == 1)))
     times, changes, more = survey.snapshots, np.empty((0, len(w))), 8 + len(survey.snapshots) // 2
     while True:  # a feature that moves unseen by the survey makes every snapshot new
         shares = mix(len(times) + more)[len(times) :] - 1
         times = np.r_[times, np.interp(shares * slabs[-1], slabs, survey.times)]
-        changes = np.vstack([changes, w * (_snapshots(form, part, times[len(changes) :]) - level)])
+        changes = np.vstack([changes, w * (_read(form, part, times[len(changes) :]) - level)])
         rows = triangle(changes.T).T
         # A brief and strong pulse must not hide a weak and lasting change.
         norms = np.linalg.norm(rows, axis=1)

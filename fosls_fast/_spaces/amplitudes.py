@@ -62,14 +62,23 @@ class Amplitudes:
         states = np.empty((len(self.powers), len(self.modes.rates)))
         state = self.modes.initial
         for some in self._blocks(len(states)):
-            steps = zip(*_response(self.modes, self.powers[some], self._widths[some]), strict=True)
-            for i, (decay, driven) in enumerate(steps, some.start):
-                states[i], state = state, decay * state + driven
+            decays, driven = _response(self.modes, self.powers[some], self._widths[some])
+            driven[0] += decays[0] * state
+            _recur(decays, driven)
+            states[some], state = np.vstack([state, driven[:-1]]), driven[-1]
         return states
 
     def _blocks(self, count: int) -> list[slice]:
         step = 1 + BLOCK // len(self)
         return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def _recur(decays: Array, values: Array) -> None:
+    """values[i] += decays[i] values[i - 1], in turn and in place, by cyclic reduction."""
+    if len(values) > 1:
+        values[1::2] += decays[1::2] * values[:-1:2]
+        _recur(decays[1::2] * decays[:-1:2], values[1::2])
+        values[2::2] += decays[2::2] * values[1:-1:2]
 
 
 def _response(modes: Modes, terms: Array, elapsed: Array) -> tuple[Array, Array]:
@@ -78,6 +87,7 @@ def _response(modes: Modes, terms: Array, elapsed: Array) -> tuple[Array, Array]
     That is elapsed · Σ termsₙ ψₙ(z), with z = rate · elapsed and ψₙ = ∫₀¹ e^(-z(1 - s)) sⁿ ds,
     for which z ψₙ = 1 - n ψₙ₋₁.
     """
+    elapsed, which = np.unique(elapsed, return_inverse=True)  # a series has even steps
     z, order = elapsed[:, None] * modes.rates, terms.shape[1]
     safe = z.clip(1e-300)
     psi = np.empty((order, *z.shape))
@@ -91,4 +101,5 @@ def _response(modes: Modes, terms: Array, elapsed: Array) -> tuple[Array, Array]
             last = math.factorial(order - 1) / math.factorial(n + order) - near * last
         for n in range(order - 1, 0, -1):
             psi[n][small], last = last, (1 - near * last) / n
-    return np.exp(-z), elapsed[:, None] * np.einsum("ntm,tnm->tm", psi, terms @ modes.gains)
+    psi *= elapsed[:, None]
+    return np.exp(-z)[which], sum(psi[n][which] * np.dot(terms[:, n], modes.gains) for n in range(order))
