@@ -37,7 +37,9 @@ class Krylov:
         # The matrix is quicker to apply than the form, but its rounding may swamp the slow rates.
         constants = form.basis.pattern.offsets[: len(form.basis.volumes)]
         stiff, heavy = self.matrix.diagonal[constants], form.mass_matrix[constants]
-        fastest = max((stiff / heavy).max() / accuracy, stiff.sum() / heavy.sum() / SETTINGS.balance)
+        fastest = max(
+            (stiff / heavy).max() / accuracy, stiff.sum() / heavy.sum() / SETTINGS.balance
+        )
         self._rounded = SETTINGS.matrix_rounding * fastest > shift
         most = min(SETTINGS.most_krylov, size := len(form.active))
         # Room for all there may be, which takes no memory until it is used.
@@ -74,11 +76,11 @@ class Krylov:
         values = values.clip(1e-16 * values.max(initial=0))
         return (1 / values - self.shift).clip(0), vectors / np.sqrt(values)
 
-    def absorb(self, loads: dict[float, Array]) -> Array:
+    def absorb(self, loads: dict[float, Array], reduction: float) -> Array:
         """Add (A + sM)⁻¹ of loads [k, N] for each of their shifts s, and return what is new."""
         factors, old = [*map(self.factor, loads)], len(self.basis)
         pairs = zip(factors, loads.values(), strict=True)
-        vectors, images = np.vstack([own.solve(b, SETTINGS.inner) for own, b in pairs]), None
+        vectors, images = np.vstack([own.solve(b, reduction) for own, b in pairs]), None
         if not (self._rounded or any(own.iterated for own in factors)):
             images = np.vstack([*loads.values()]) * self.form.active
             if (more := np.repeat([*loads], [*map(len, loads.values())]) - self.shift).any():

@@ -99,7 +99,8 @@ class Modal:
         parts, tops = np.empty((0, len(ends))), np.empty((0, len(top)))
         before, error = np.empty((len(trials.rates), 0)), math.inf
         for count in range(SETTINGS.most_growths):
-            new = space.absorb(residuals)
+            # Later functions count for less, so their solves may be less exact.
+            new = space.absorb(residuals, min(max(1 / error, goal) * SETTINGS.inner, 0.03))
             parts = np.vstack([parts, new @ ends.T])
             tops = np.vstack([tops, new[:, top] * np.sqrt(shares[top])])
             rates, modes = space.eigenpairs()

@@ -120,7 +120,7 @@ class Settings:
     most_halvings: int = 5  # after which the signals count as too rough
     shift_ratio: tuple[float, float] = (20.0, 300.0)  # between Krylov shifts: cheap, and dear
     dear_factor: float = 8.0  # solves, that a dear factorisation costs
-    highest_shift: tuple[float, float] = (20.0, 9.0)  # times the shortest time: fine, and coarse
+    highest_shift: tuple[float, float] = (7.0, 3.0)  # times the shortest time: fine, and coarse
     pace: float = 0.8  # the one shift for data that move, times the width of their slabs
     reach: float = 4.5  # the ratio to a shift of the rates that it serves well
     modal: float = 15.0  # times `iteration`, for the worst time; the estimate counts what is left
@@ -128,7 +128,7 @@ class Settings:
     beside_space: float = 0.02  # of the highest degrees, that the modes may miss in any case
     deflation: float = 0.4  # of what is allowed, below which a change calls for no new function
     seed: float = 0.15  # of what is allowed, that the mixes taken from a coarse solution may miss
-    inner: float = 0.03  # the reduction asked of an iterated solve, since the next corrects it
+    inner: float = 3.0  # times what is allowed, that an iterated solve may leave to the next
     matrix_rounding: float = 1e-15  # of a slow rate, over the fastest rate of a cell's mean
     balance: float = 1e-9  # of the heat, that this rounding may lose
     slow: float = 3.0  # times the slowest rate, below which a second shift would add nothing

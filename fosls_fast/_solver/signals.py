@@ -79,8 +79,10 @@ def _read(form: Form, part: int, times: Array, points: Indices | None = None) ->
     """A part of the `Data` [times, points], by default at all its points."""
     form.basis.watch()
     datum, row = form.conditions if part else form.source, max(part - 1, 0)
-    if points is None and len(points := np.arange(len(_weights(form, part)))) > MANY:
+    count = len(_weights(form, part))
+    if points is None and count > MANY:
         return np.array([datum(t)[row] for t in times.tolist()])
+    points = np.arange(count) if points is None else points
     values = datum(times.repeat(len(points)), 0.0, np.tile(points, len(times)))
     return values[row].reshape(len(times), -1)
 

@@ -39,7 +39,9 @@ class Trials:
             times = np.r_[times[times < nodes[0]], nodes[:: 1 + len(nodes) // (4 * count)], span]
             # Where the data rest, u slows down by degrees.
             waits = usual * 2.0 ** np.arange(20)
-            times = np.union1d(times, (changes.edges[:-1, None] + waits)[waits < widths[:, None] / 4])
+            times = np.union1d(
+                times, (changes.edges[:-1, None] + waits)[waits < widths[:, None] / 4]
+            )
             slabs = np.searchsorted(changes.edges[1:-1], times)
             scales = np.minimum((times - changes.edges[slabs]).clip(usual), widths[slabs])
             self.rates = np.maximum(2 / times, SETTINGS.pace / scales)

@@ -102,4 +102,7 @@ def _response(modes: Modes, terms: Array, elapsed: Array) -> tuple[Array, Array]
         for n in range(order - 1, 0, -1):
             psi[n][small], last = last, (1 - near * last) / n
     psi *= elapsed[:, None]
-    return np.exp(-z)[which], sum(psi[n][which] * np.dot(terms[:, n], modes.gains) for n in range(order))
+    driven = psi[0][which] * np.dot(terms[:, 0], modes.gains)
+    for n in range(1, order):
+        driven += psi[n][which] * np.dot(terms[:, n], modes.gains)
+    return np.exp(-z)[which], driven

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._linalg import triangle
 from ..._problems.geometry.records import Array, Indices, Mask
 from ..._problems.geometry.rules import exponents, gauss, ragged, tensor_rule
 from .breaks import POINTS, strongest_break
@@ -59,7 +60,7 @@ class _Samples(NamedTuple):
             x, values = x.take(order, 1), values[order]
         return cls(x, values, counts)
 
-    def each(self, per_box: Array) -> Array:
+    def each(self, per_box: np.ndarray) -> np.ndarray:
         return per_box.repeat(self.counts, -1)
 
     def reduce(self, how: np.ufunc, values: Array) -> Array:
@@ -131,9 +132,14 @@ def subdivide(
         # Where the coefficients fall fast and account for the misfit, there is no break to seek.
         sought = rough & (np.maximum(tails.max(1), largest / SPREAD) > SMOOTH * halfway)
         axis, jump = ((hi - lo) * tails).argmax(1), np.full(len(lo), np.nan)
-        cut, asked = (lo + hi)[np.arange(len(lo)), axis] / 2, (lo, hi, spot, tails, np.maximum(largest, rms))
+        cut, asked = (
+            (lo + hi)[np.arange(len(lo)), axis] / 2,
+            (lo, hi, spot, tails, np.maximum(largest, rms)),
+        )
         if sought.any():
-            axis[sought], cut[sought], jump[sought] = _choose_cuts(function, *(a[sought] for a in asked))
+            axis[sought], cut[sought], jump[sought] = _choose_cuts(
+                function, *(a[sought] for a in asked)
+            )
         sharp = ~np.isnan(jump)
         split = rough & ((volume > visible) | (largest > SPREAD * variation) | (sharp & (m == 1)))
         split |= sharp & (volume > visible / 4 * (len(lo) > FEW))
@@ -151,7 +157,10 @@ def subdivide(
         beyond = x.ravel()[axis[box] * len(box) + np.arange(len(box))] - cut[box]
         child, count = 2 * (np.cumsum(split) - 1)[box] + (beyond > 0), 2 * split.sum()
         kept = split[box] & (abs(beyond) > SMALLEST / 100)
-        known, rows = _Samples.of(np.where(kept, child, count), x, values, count), np.arange(count // 2)
+        known, rows = (
+            _Samples.of(np.where(kept, child, count), x, values, count),
+            np.arange(count // 2),
+        )
         lo, hi = lo[split].repeat(2, 0), hi[split].repeat(2, 0)
         hi[2 * rows, axis[split]] = lo[2 * rows + 1, axis[split]] = cut[split]
     return Subdivision(*_leaves(generations), np.concatenate(breaks), np.concatenate(jumps))
@@ -180,7 +189,7 @@ def _misfit(
 
     Those are the last along each axis [K, m], and the largest of half the degree or more [K].
     """
-    (count, m), whole = lo.shape, ~np.isnan(values).any(1)
+    (count, m), whole = lo.shape, np.asarray(~np.isnan(values).any(1))
     unit = (known.x - known.each((lo + hi).T / 2)) * known.each(2 / (hi - lo).T)
     base = np.where(whole, values[:, 0], 0.0)  # so that a constant leaves no rounding
     c = np.where(whole[:, None], values - base[:, None], 0.0).reshape(-1, *[order] * m)
@@ -196,18 +205,15 @@ def _misfit(
     owners, place = ragged(-(-known.counts // size) * whole)
     index = ((stops - known.counts)[owners] + place * size)[:, None] + np.arange(size)
     index, misfit = np.minimum(index, stops[owners, None] - 1), np.zeros(len(known.values))
-    for start in range(0, len(owners), step := 1 + BLOCK // (size * math.prod(terms[1:], start=1 if m > 1 else terms[0]))):
+    step = 1 + BLOCK // (size * max(*terms, math.prod(terms[:-1])))
+    for start in range(0, len(owners), step):
         at, own = index[start : start + step], owners[start : start + step]
-        tables = _chebyshev(unit.take(at, 1), max(terms)).transpose(1, 2, 0, 3)
-        fitted = c[own].reshape(len(own), -1, terms[-1]) @ tables[-1, :, : terms[-1]]
-        for k in range(m - 2, -1, -1):
-            fitted = fitted.reshape(len(own), -1, terms[k], size)
-            fitted = np.einsum("rans,rns->ras", fitted, tables[k, :, : terms[k]])
-        misfit[at] = abs(known.values[at] - base[own, None] - fitted[:, 0])
+        fitted = _series(c[own], _chebyshev(unit.take(at, 1), max(terms)))
+        misfit[at] = abs(known.values[at] - base[own, None] - fitted)
 
     for k in np.flatnonzero(~whole & (known.counts > 0)).tolist():
         some, inside = slice(stops[k] - known.counts[k], stops[k]), ~np.isnan(values[k])
-        x = np.vstack([unit[:, some].T, 2 * nodes[inside] - 1])
+        x = np.hstack([unit[:, some], 2 * nodes[inside].T - 1])
         f = np.concatenate([known.values[some], values[k, inside]])
         misfit[some] = _least_squares_misfit(x, f)[: known.counts[k]]
     # Chebyshev's polynomials have a mean square of about a half.
@@ -232,13 +238,29 @@ def _chebyshev(x: Array, count: int) -> Array:
 
 
 def _least_squares_misfit(x: Array, f: Array) -> Array:
-    """What a polynomial with at most a quarter as many terms as points misses of f."""
-    m = x.shape[1]
-    x = 2 * (x - x.min(0)) / np.ptp(x, axis=0).clip(1e-300) - 1
-    powers = exponents(m, PARTIAL_DEGREE[m - 1])[: max(len(x) // 4, 1)]
-    basis = np.prod([_chebyshev(x[:, k], powers.max() + 1)[powers[:, k]] for k in range(m)], 0).T
-    some = np.arange(0, len(x), 1 + len(x) // (8 * len(powers)))
-    return abs(f - f[0] - basis @ np.linalg.lstsq(basis[some], f[some] - f[0], rcond=1e-13)[0])
+    """What a polynomial with at most a quarter as many terms as points misses of f at x [m, N]."""
+    m, f = len(x), f - f[0]
+    x = 2 * (x - x.min(1, keepdims=True)) / np.ptp(x, axis=1, keepdims=True).clip(1e-300) - 1
+    powers = exponents(m, PARTIAL_DEGREE[m - 1])[: max(len(f) // 4, 1)]
+    tables, some = (
+        _chebyshev(x, powers.max() + 1),
+        slice(None, None, 1 + len(f) // (8 * len(powers))),
+    )
+    rows = np.vstack([tables[..., some][powers, np.arange(m)].prod(1), f[some]])
+    r = triangle(np.vstack([rows.T, 1e-12 * np.eye(len(powers), len(rows))]))
+    c = np.zeros((1, *[len(tables)] * m))
+    c[0, *powers.T] = np.linalg.solve(r[:-1, :-1], r[:-1, -1])
+    return abs(f - _series(c, tables[:, :, None])[0])
+
+
+def _series(c: Array, tables: Array) -> Array:
+    """Sums [K, N] of coefficients [K, ...] times polynomials [n, m, K, N] along each axis."""
+    count, *terms = c.shape
+    sums = c.reshape(count, -1, terms[-1]) @ tables[: terms[-1], -1].swapaxes(0, 1)
+    for k in range(len(terms) - 2, -1, -1):
+        sums = sums.reshape(count, -1, terms[k], sums.shape[2])
+        sums = np.einsum("kans,nks->kas", sums, tables[: terms[k], k])
+    return sums[:, 0]
 
 
 def _choose_cuts(

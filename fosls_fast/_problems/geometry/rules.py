@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from .records import Array, Indices, Mask
+from .records import Array, Indices
 
 Rule = tuple[Array, Array]  # points, weights
 Span = tuple[float, float]
@@ -56,21 +56,6 @@ def exponents(dimension: int, degree: int) -> Indices:
     every = np.indices([degree + 1] * dimension).reshape(dimension, -1).T[::-1]
     total = every.sum(1)
     return every[np.argsort(total, kind="stable")[: (total <= degree).sum()]]
-
-
-def chunks(owners: Indices, size: int) -> tuple[Indices, Indices, Mask]:
-    """Items in rows of `size` with one owner each, so that ragged sets can be treated at once.
-
-    Returns each row's owner [K], its items [K, size], and which of those are no padding.
-    """
-    order = np.argsort(owners, kind="stable")
-    ordered = owners[order]
-    starts = np.flatnonzero(np.diff(ordered, prepend=-1))
-    stops = np.append(starts[1:], len(order))
-    group, place = ragged(-((starts - stops[: len(starts)]) // size))
-    index = (starts[group] + place * size)[:, None] + np.arange(size)
-    last = stops[group, None] - 1
-    return ordered[starts[group]], order[np.minimum(index, last)], index <= last
 
 
 def ragged(counts: Indices) -> tuple[Indices, Indices]:
