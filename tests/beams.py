@@ -20,7 +20,7 @@ def composite(edges, order):
 class Beam:
     """`path` takes times to the centre's coordinates, and `sigmas` are its widths.
 
-    With one of those too few it falls on the top. If it has a `period`, it is on for half of each.
+    With one of those too few it falls on the top. It is on for a `pulse` in each `period`.
     """
 
     lengths: tuple
@@ -29,10 +29,11 @@ class Beam:
     diffusivity: float
     duration: float
     tol: float
+    pulse: float = np.inf
     period: float = np.inf
 
     def on(self, t):
-        return t % self.period < self.period / 2
+        return t % self.period < self.pulse
 
     @property
     def problem(self):
@@ -41,7 +42,7 @@ class Beam:
             parts = zip(x.T, self.path(t), self.sigmas, strict=False)
             square = sum(((s - centre) / sigma) ** 2 for s, centre, sigma in parts)
             peak = 1 / np.prod(self.sigmas) / (2 * np.pi) ** (len(self.sigmas) / 2)
-            return peak * np.exp(-square / 2) * (self.period == np.inf or self.on(t))
+            return peak * np.exp(-square / 2) * self.on(t)
 
         d, walls = len(self.lengths), {"rest": ff.Neumann(0)}
         if surface := len(self.sigmas) < d:
@@ -57,7 +58,8 @@ class Beam:
 
     def exact(self, axes, t):
         """u on the grid of these axes."""
-        switches = t - np.arange(0, t, min(self.period / 2, t))
+        starts = np.arange(0, t, min(self.period, t))
+        switches = (t - np.r_[starts, starts + self.pulse]).clip(0)
         edges = np.unique(
             np.r_[t * np.linspace(0, 1, 200), t * np.geomspace(1e-9, 1, 40), switches]
         )
@@ -120,7 +122,9 @@ BEAMS = {
     "rod": Beam((40,), (0.5,), line([8], [12]), 2, 2, 1e-6),
     "edge": Beam((20, 6), (0.8,), line([5], [10]), 4, 1, 1e-3),
     "short": Beam((20, 12), (1, 1), line([6, 6], [8, 1]), 3, 1, 1e-3),
-    "blinking": Beam((20, 12), (1, 1), line([6, 6], [8, 0]), 3, 1, 1e-3, 0.4),
+    "blinking": Beam((20, 12), (1, 1), line([6, 6], [8, 0]), 3, 1, 1e-3, 0.2, 0.4),
+    "cooling": Beam((20, 12), (1, 1), line([6, 6], [8, 0]), 3, 40, 1e-4, 1),
+    "wall": Beam((30, 8), (0.7,), line([5], [10]), 5, 2, 1e-4),
     "fast": Beam((60, 20), (0.6, 0.6), line([8, 10], [80, 0]), 5, 0.5, 1e-4),
     "slow": Beam((40, 20), (0.8, 0.8), line([8, 9], [0.8, 0]), 20, 30, 1e-4),
     "narrow": Beam((100, 100), (0.3, 0.3), line([30, 40], [15, 5]), 5, 2, 1e-4),
@@ -134,7 +138,7 @@ BEAMS = {
         3,
         1e-4,
     ),
-    "pulsed": Beam((40, 15), (0.5, 0.5), line([10, 7], [10, 0]), 5, 2, 1e-4, 0.1),
+    "pulsed": Beam((40, 15), (0.5, 0.5), line([10, 7], [10, 0]), 5, 2, 1e-4, 0.05, 0.1),
     "laser": Beam((30, 12, 5), (1, 1), line([5, 6], [8, 0]), 4, 2.5, 1e-3),
     "fast laser": Beam((40, 10, 6), (0.75, 0.75), line([5, 5], [30, 0]), 2.5, 1, 1e-3),
     "diagonal laser": Beam((20, 12, 5), (0.6, 0.6), line([3, 3], [8, 4]), 3.75, 1.5, 1e-3),
@@ -142,6 +146,6 @@ BEAMS = {
         (25, 20, 5), (0.9, 0.9), through(2, (5, 6), (19, 6), (19, 15)), 4, 2, 1e-3
     ),
     "circling laser": Beam((24, 24, 4), (1, 1), circle(12, 5, 2), 5, 3, 1e-3),
-    "pulsed laser": Beam((30, 12, 5), (1, 1), line([5, 6], [8, 0]), 4, 2.5, 1e-3, 0.5),
+    "pulsed laser": Beam((30, 12, 5), (1, 1), line([5, 6], [8, 0]), 4, 2.5, 1e-3, 0.25, 0.5),
     "weld": Beam((100, 50, 16), (3, 2, 1.3), line([15, 25, 8], [5, 0, 0]), 6, 14, 1e-3),
 }

@@ -47,7 +47,7 @@ def test_hard_problem(name):
         assert flux_error(solution, case) <= math.sqrt(case.tol)
 
 
-DEAR_PARTS = ["P2", "P3", "P6", "P9", "P9-wells", "P10-512", "T3", "T6-disc", "T6-cube"]
+DEAR_PARTS = ["P2", "P3", "P6", "P9", "P9-wells", "P10-512", "T4", "T6-disc", "T6-cube"]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ DEAR_PARTS = ["P2", "P3", "P6", "P9", "P9-wells", "P10-512", "T3", "T6-disc", "T
     [
         pytest.param(name, marks=[pytest.mark.slow] * (name in DEAR_PARTS))
         for name in PARTS
-        if name not in ("P10-cube", "T4")  # see the limits in docs/solve.md
+        if name != "P10-cube"  # see the limits in docs/solve.md
     ],
 )
 def test_real_part(name):
