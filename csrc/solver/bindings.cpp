@@ -100,7 +100,6 @@ struct HeldTable : Table, Holder {
   }
 
   void transform_by(const Integers& which, const Reals& triangles) {
-    const Index stride = triangles.shape(1);
     Indices places(rows, -1);
     Index total = 0;
     for (Index row = 0; row < rows; ++row) {
@@ -111,7 +110,7 @@ struct HeldTable : Table, Holder {
     kept = Scratch(total);
     for (Index row = 0; row < rows; ++row) {
       if (places[row] < 0) continue;
-      transform(*this, row, triangles.data(which.at(cells[row])), stride, kept.get() + places[row]);
+      transform(*this, row, triangles.data(which.at(cells[row])), kept.get() + places[row]);
     }
     kept_at = std::move(places);
   }

@@ -141,9 +141,9 @@ FOSLS_EACH_ISA inline void mix(const Table& table, Index row, const double* weig
   }
 }
 
-// Writes a row's functions times an upper triangle, whose rows are `stride` apart, to `out`.
+// Writes a row's functions times an upper triangle to `out`.
 FOSLS_EACH_ISA inline void transform(const Table& table, Index row, const double* triangle,
-                                     Index stride, Lanes* out) {
+                                     Lanes* out) {
   const Index n = table.sizes[table.cells[row]];
   int c = table.components();
   for (Index q = 0; q < table.count(row); q += kLanes, out += n * c) {
@@ -153,7 +153,7 @@ FOSLS_EACH_ISA inline void transform(const Table& table, Index row, const double
       for (Index i = 0; i <= j; ++i) {
 #pragma GCC unroll 4
         for (int a = 0; a < 4; ++a) {
-          if (a < c) sum[a] += triangle[i * stride + j] * out[i * c + a];
+          if (a < c) sum[a] += triangle[i * n + j] * out[i * c + a];
         }
       }
 #pragma GCC unroll 4

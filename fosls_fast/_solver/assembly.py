@@ -39,9 +39,9 @@ def add_faces(basis: Basis, stiffness: Stiffness, matrix: Array) -> None:
     far.add_products(far, pattern, matrix, penalty[faces], outer, outer)
     near.add_products(far, pattern, matrix, -penalty[faces], inner[:, faces], -outer)
     stiffness.boxes.assemble(stiffness.weights, pattern, matrix)
-    if len(basis.general):
+    if basis.deficits:
         # Functions that depend on the others have next to no size. This keeps their pivots apart.
         usual = basis.inside.sums(stiffness.tensors.values.max(0)) * basis.space.degrees**2
         usual *= (basis.space.mesh.frames**2).sum((1, 2))
-        for cell, deficit in basis.deficits():
+        for cell, deficit in basis.deficits:
             pattern.block(matrix, cell)[:] += usual[cell] * deficit

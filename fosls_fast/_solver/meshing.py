@@ -54,7 +54,7 @@ class Mesher:
             2 if d == 1 else 1 / self.effort**0.5
         )
         spare = SETTINGS.first_work if self.layers is None else SETTINGS.layered_work
-        cheap |= (works <= spare + works[0]) & (degrees <= self.degree)
+        cheap |= (works <= spare + 1.3 * works[0]) & (degrees <= self.degree)
         if len(survey.tracks.times):  # with many modes, a second round is dear
             needed = 3 - SETTINGS.track_degrees * math.log10(self.tol)
             cheap |= (works <= SETTINGS.track_work) & (degrees <= round(needed))

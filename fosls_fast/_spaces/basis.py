@@ -8,14 +8,13 @@ unknown here is the weight of such a function; `to_space` turns those into a spa
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from .._linalg import Pattern, triangle
 from .._problems.geometry.records import Array, Indices, Mask
-from .._problems.geometry.rules import ragged
+from .._problems.geometry.rules import groups, ragged
 from .boxes import BoxFaces
 from .quadrature import Quadrature
 from .space import Space
@@ -36,6 +35,16 @@ class Faces(NamedTuple):
     areas: Array
 
 
+class _Change(NamedTuple):
+    """For K cells of n unknowns that are no plain boxes: orthonormal functions are the space's
+    times `t` [K, n, n], and the space's are orthonormal ones times `r`."""
+
+    cells: Indices
+    unknowns: Indices  # [K, n]
+    t: Array
+    r: Array
+
+
 class Basis:
     """The tables of a space: `inside` its cells, and on the `near` and `far` sides of faces.
 
@@ -52,17 +61,19 @@ class Basis:
         self.volumes = inside.sums(np.ones(1))
         self.cell_of = np.repeat(np.arange(len(space.mesh)), space.sizes)  # of each unknown
         self.shares = (self.volumes / self.volumes.sum())[self.cell_of]  # its cell's, of the domain
-        self.general = np.flatnonzero(~quadrature.plain)  # the cells that need a QR
-        n = space.sizes[self.general].max(initial=0)
-        # Orthonormal functions are the space's times T; the space's are orthonormal ones times R.
-        self._t, self._r = np.zeros((2, len(self.general), n, n))
-        roots = np.sqrt(inside.w / self.volumes[inside.cells])[None] if n else np.empty(0)
-        for k, cell in enumerate(self.general.tolist()):
-            self.watch()
-            n, row = space.sizes[cell], len(space.mesh) - len(self.general) + k
-            r = triangle(np.hstack([inside.mix(cell, [row], roots), RIDGE * np.eye(n)[:, 1:]]).T)
-            r *= np.sign(r.diagonal())[:, None]
-            self._r[k, :n, :n], self._t[k, :n, :n] = r, dtrtri(r)[0]
+        general = np.flatnonzero(~quadrature.plain)
+        roots = np.sqrt(inside.w / self.volumes[inside.cells])[None] if len(general) else inside.w
+        self._changes: list[_Change] = []
+        for n, some in groups(space.sizes[general]):
+            t, r = np.empty((2, len(some), n, n))
+            for k, i in enumerate(some.tolist()):
+                self.watch()
+                values = inside.mix(general[i], [len(space.mesh) - len(general) + i], roots)
+                r[k] = triangle(np.hstack([values, RIDGE * np.eye(n)[:, 1:]]).T)
+                r[k] *= np.sign(r[k].diagonal())[:, None]
+                t[k] = dtrtri(r[k])[0]
+            unknowns = space.starts[general[some], None] + np.arange(n)
+            self._changes.append(_Change(general[some], unknowns, t, r))
         self._orthonormal(inside)
 
     @functools.cached_property
@@ -141,7 +152,7 @@ class Basis:
     def transfer(self, space: Space, coefficients: Array) -> Array:
         """The functions nearest to some of a space whose cells each hold whole ones of this."""
         if space is self.space:
-            return self._transform(self._r, coefficients)
+            return self._transform("r", coefficients)
         points = self.inside.points
         owners = space.mesh.locate(points.x[self.inside.firsts[:-1] + points.counts // 2])
         table = Table(space, Points(owners, points.counts, points.x, points.w))
@@ -149,7 +160,7 @@ class Basis:
 
     def to_space(self, functions: Array) -> Array:
         """Unknowns [..., N] as the space's coefficients."""
-        return self._transform(self._t, functions)
+        return self._transform("t", functions)
 
     def embed(self, coarse: Basis, functions: Array) -> Array:
         """Functions of a basis of no higher degrees on the same mesh, in this one."""
@@ -157,7 +168,7 @@ class Basis:
             return functions
         coefficients = np.zeros((*functions.shape[:-1], self.space.size))
         coefficients[..., self._places_of(coarse)] = coarse.to_space(functions)
-        return self._transform(self._r, coefficients)
+        return self._transform("r", coefficients)
 
     def truncate(self, coarse: Basis, functions: Array) -> Array:
         """Nearly the nearest functions of a basis of no higher degrees."""
@@ -167,36 +178,38 @@ class Basis:
         """The transpose of `embed`."""
         if coarse is self:
             return loads
-        loads = self._transform(self._r.swapaxes(1, 2), loads)[..., self._places_of(coarse)]
-        return coarse._transform(coarse._t.swapaxes(1, 2), loads)
+        loads = self._transform("r", loads, transposed=True)[..., self._places_of(coarse)]
+        return coarse._transform("t", loads, transposed=True)
 
     def visible(self, functions: Array) -> Array:
         """Functions less what the QR left unnormalised, which has next to no size."""
-        return self._transform(np.eye(self._t.shape[1]) - self._lacking, functions)
-
-    def deficits(self) -> Iterator[tuple[int, Array]]:
-        """Each general cell, with what its Gram matrix lacks of I."""
-        for cell, matrix in zip(self.general.tolist(), self._lacking, strict=True):
-            yield cell, matrix[: self.space.sizes[cell], : self.space.sizes[cell]]
+        seen = functions.copy()
+        for cell, deficit in self.deficits:
+            own = seen[..., self.space.starts[cell] :][..., : len(deficit)]
+            own -= own @ deficit
+        return seen
 
     @functools.cached_property
-    def _lacking(self) -> Array:
-        return RIDGE**2 * self._t[:, 1:].swapaxes(1, 2) @ self._t[:, 1:]
+    def deficits(self) -> list[tuple[int, Array]]:
+        """The cells whose Gram matrix is not I to rounding, with what it lacks."""
+        return [
+            (change.cells[k], RIDGE**2 * change.t[k, 1:].T @ change.t[k, 1:])
+            for change in self._changes
+            for k in np.flatnonzero(RIDGE * abs(change.t).max((1, 2)) > 1e-6)
+        ]
 
     def _places_of(self, coarse: Basis) -> Indices:
         cell, place = ragged(coarse.space.sizes)
         return self.space.starts[cell] + place
 
-    def _transform(self, matrices: Array, functions: Array) -> Array:
-        if not len(self.general):
+    def _transform(self, name: str, functions: Array, transposed: bool = False) -> Array:
+        if not self._changes:
             return functions
-        space, places = self.space, np.arange(matrices.shape[1])
-        unknowns = space.starts[self.general, None] + places
-        unknowns[places >= space.sizes[self.general, None]] = space.size
-        flat = functions.reshape(-1, space.size)
-        padded = np.vstack([flat.T, np.zeros(len(flat))])
-        padded[unknowns] = matrices @ padded[unknowns]
-        return padded[:-1].T.reshape(functions.shape)
+        columns = functions.reshape(-1, self.space.size).T.copy()
+        for change in self._changes:
+            matrices = getattr(change, name).mT if transposed else getattr(change, name)
+            columns[change.unknowns] = matrices @ columns[change.unknowns]
+        return columns.T.reshape(functions.shape)
 
     def _on_faces(self, points: Points) -> Table:
         normals = self.normals[:, : len(points.w)] if self.isotropic else None
@@ -204,7 +217,14 @@ class Basis:
 
     def _orthonormal(self, table: Table) -> Table:
         self.watch()
-        if len(self.general):
-            general = ~self.quadrature.plain
-            table.transform(np.where(general, np.cumsum(general) - 1, -1), self._t)
+        if self._changes and len(table.w):
+            table.transform(*self._triangles)
         return table
+
+    @functools.cached_property
+    def _triangles(self) -> tuple[Indices, Array]:
+        """Where each cell's `t` begins, or -1, and all of them end to end."""
+        cells = np.concatenate([change.cells for change in self._changes])
+        places, lengths = np.full(len(self.volumes), -1), self.space.sizes[cells] ** 2
+        places[cells] = lengths.cumsum() - lengths
+        return places, np.concatenate([change.t.ravel() for change in self._changes])

@@ -50,11 +50,13 @@ class SparseTable:
         places = point, space.starts[cells[point]] + place
         self.parts = [csr_array((part, places), (len(x), space.size)) for part in jets]
 
-    def transform(self, which: Indices, triangles: Array) -> None:
+    def transform(self, places: Indices, triangles: Array) -> None:
         from scipy.sparse import block_diag, eye_array
 
-        pairs = zip(which, self.space.sizes, strict=True)
-        whole = block_diag([eye_array(n) if k < 0 else triangles[k, :n, :n] for k, n in pairs])
+        pairs = zip(places, self.space.sizes, strict=True)
+        whole = block_diag(
+            [eye_array(n) if k < 0 else triangles[k:][: n * n].reshape(n, n) for k, n in pairs]
+        )
         self.parts = [(part @ whole).tocsr() for part in self.parts]
 
     def jets(self, functions: Array, derivatives: bool) -> Array:

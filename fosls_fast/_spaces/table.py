@@ -45,9 +45,9 @@ class Table:
         self.firsts = np.concatenate([[0], points.counts.cumsum()])
         self._normals = normals
 
-    def transform(self, which: Indices, triangles: Array) -> None:
-        """Take the functions of each cell with which ≥ 0 times the upper triangles[which]."""
-        self._kernel.transform(which, triangles)
+    def transform(self, places: Indices, triangles: Array) -> None:
+        """Take each cell's functions times the upper triangle that begins at its place, if ≥ 0."""
+        self._kernel.transform(places, triangles)
 
     def jets(self, functions: Array) -> Array:
         """[k, 1 + r, P] for functions [k, N]."""
