@@ -91,12 +91,24 @@ class Mesher:
         """
         some, sides = np.isfinite(sizes), tree.hi - tree.lo
         lo, hi = self.corners.lo[some], self.corners.hi[some]
-        new = tree.grade(lo, hi, sizes[some], SETTINGS.grading, self.layout.tol)
+        new = self._towards_sites(tree, lo, hi, sizes[some])
         shrunk = np.log((new.hi - new.lo) / new.inherit(sides)).max(1)
         layers = (shrunk / math.log(SETTINGS.grading) + 0.1).astype(np.intp)
         degrees = new.inherit(degrees)
         lowered = degrees - (SETTINGS.slope * layers).astype(np.intp)
         return new, lowered.clip(degrees.clip(max=SETTINGS.innermost))
+
+    def _towards_sites(self, tree: Tree, lo: Array, hi: Array, sizes: Array) -> Tree:
+        """Graded to points or edges, as are the long leaves that only a sliver parts from them."""
+        tol = self.layout.tol
+        tree = tree.grade(lo, hi, sizes, SETTINGS.grading, tol)
+        leaf, site, gaps = tree.near(lo, hi, SETTINGS.nearby, tol)
+        if not (apart := gaps > tol).any():
+            return tree
+        leaf, site, gaps = leaf[apart], site[apart], gaps[apart]
+        lo, hi = (ends[site].clip(tree.lo[leaf], tree.hi[leaf]) for ends in (lo, hi))
+        sizes = np.maximum(sizes[site], gaps / SETTINGS.nearby)
+        return tree.grade(lo, hi, sizes, SETTINGS.grading, tol)
 
     def space(self, tree: Tree, degrees: Indices) -> Space:
         """The space on a tree, with the degrees by node of one that it was cut from."""
@@ -180,21 +192,13 @@ class Mesher:
             # A cell has the multipoles of one centre alone.
             tree = tree.separate(centres - radii[:, None], centres + radii[:, None])
             centres = centres.clip(tree.lo[0], tree.hi[0])
-            tree = tree.grade(centres, centres, SETTINGS.hole * radii, SETTINGS.grading, tol)
-            # A cut that passes near a hole parts cells from its centre: grade those as well.
-            reach = SETTINGS.hole * radii[:, None]
-            leaf, k = tree.touching(centres - reach, centres + reach, tol)
-            nearest = centres[k].clip(tree.lo[leaf], tree.hi[leaf])
-            fits = reach[k, 0]
-            if (large := (tree.hi - tree.lo)[leaf].max(1) * SETTINGS.grading**2 > fits).any():
-                points = nearest[large]
-                tree = tree.grade(points, points, fits[large], SETTINGS.grading, tol)
+            tree = self._towards_sites(tree, centres, centres, SETTINGS.hole * radii)
         return tree
 
     @cached_property
     def base(self) -> Tree:
         """The same, graded to the singular sites."""
-        tree, layout, corners, tol = self._conforming, self.layout, self.corners, self.layout.tol
+        tree, layout, corners = self._conforming, self.layout, self.corners
         sizes = np.full(len(corners.least), np.inf)
         # In space a layer is too dear to lay before an estimate asks for it.
         if layout.domain.dimension == 2 and 0 < self.singular.sum() <= SETTINGS.most_graded:
@@ -202,9 +206,7 @@ class Mesher:
             sizes = np.where(self.singular, self._sides(tree) * SETTINGS.grading**layers, np.inf)
         sizes[list(self._enriched)] = list(self._enriched.values())
         if (some := np.isfinite(sizes)).any():
-            tree = tree.grade(
-                corners.lo[some], corners.hi[some], sizes[some], SETTINGS.grading, tol
-            )
+            tree = self._towards_sites(tree, corners.lo[some], corners.hi[some], sizes[some])
         return self._squared(tree)
 
     @cached_property
@@ -255,9 +257,8 @@ class Mesher:
     def unresolved(self, mesh: Mesh) -> tuple[Indices, Indices]:
         """The pairs of a leaf and a singular site without corner functions that touch."""
         sites = np.array([i for i in np.flatnonzero(self.singular) if i not in self._enriched], int)
-        leaf, k = mesh.tree.touching(
-            self.corners.lo[sites], self.corners.hi[sites], self.layout.tol
-        )
+        lo, hi = self.corners.lo[sites], self.corners.hi[sites]
+        leaf, k, _ = mesh.tree.near(lo, hi, SETTINGS.nearby, self.layout.tol)
         return leaf, sites[k]
 
     def least_rates(self, mesh: Mesh) -> Array:

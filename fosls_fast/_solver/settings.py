@@ -28,6 +28,7 @@ class Settings:
     first_work: float = 2e4  # that the first space may spend on its degrees; see `meshing.work`
     most_degree: tuple[int, ...] = (20, 18, 13)  # beyond this a split is cheaper than a degree
     grading: float = 0.3  # of one layer to the next: above the optimal 0.17, as degrees are low
+    nearby: float = 0.1  # of its own size, within which a cell feels a site as if it touched
     singular: float = 0.95  # exponents above this are left to the degrees
     layers_per_digit: float = 1.3  # of tol, where the error goes as the size of a corner's cells
     cornered_cells: int = 100  # in layers, that may be spent before any estimate

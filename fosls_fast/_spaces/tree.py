@@ -128,6 +128,27 @@ class Tree:
         leaves, boxes = map(np.concatenate, zip(*found, strict=True))
         return leaves, boxes
 
+    def near(
+        self, lo: Array, hi: Array, share: float, tol: float
+    ) -> tuple[Indices, Indices, Array]:
+        """The pairs of a leaf and a point or edge within this share of its size, and their gaps.
+
+        Sizes and gaps are across an edge; along it, the two overlap.
+        """
+        flat, site = hi - lo <= tol, np.arange(len(lo))
+        node, found = 0 * site, [(site[:0], site[:0], np.empty(0))]
+        while len(node):
+            start, stop, across = self.lo[node], self.hi[node], flat[site]
+            gaps = np.maximum(start - hi[site], lo[site] - stop)
+            gap, size = (gaps * across).max(1).clip(0), ((stop - start) * across).max(1)
+            close = (gap <= share * size + tol) & (across | (gaps < -tol)).all(1)
+            leaf, inner = close & (self.axes[node] < 0), close & (self.axes[node] >= 0)
+            found.append((node[leaf], site[leaf], gap[leaf]))
+            first = self.children[node[inner]]
+            node, site = np.concatenate([first, first + 1]), np.tile(site[inner], 2)
+        leaves, sites, gaps = map(np.concatenate, zip(*found, strict=True))
+        return leaves, sites, gaps
+
     def neighbours(self, periodic: Sequence[int], tol: float) -> tuple[Indices, Indices, Indices]:
         """The pairs of leaves with part of a face in common, the lower first, and its axis.
 

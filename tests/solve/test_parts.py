@@ -129,6 +129,17 @@ def test_a_tree_conforms_to_boxes(d):
     assert np.allclose(np.bincount(box, (tree.hi - tree.lo)[leaf].prod(1)), (hi - lo).prod(1))
 
 
+@pytest.mark.parametrize("d", [2, 3])
+def test_the_leaves_near_a_point_are_those_within_a_share_of_their_size(d):
+    rng = np.random.default_rng(d)
+    tree, points = random_tree(rng, d, 60), rng.random((9, d))
+    leaves = np.flatnonzero(tree.axes < 0)
+    lo, hi = tree.lo[leaves, None], tree.hi[leaves, None]
+    leaf, point = np.nonzero(abs(points - points.clip(lo, hi)).max(2) <= 0.2 * (hi - lo).max(2))
+    found = sorted(zip(*tree.near(points, points, 0.2, 1e-14)[:2], strict=True))
+    assert found == [*zip(leaves[leaf], point, strict=True)] and len(found) > len(points)
+
+
 def test_a_tree_separates_boxes_without_cutting_them():
     centres = (
         np.indices((5, 4)).reshape(2, -1).T + np.random.default_rng(0).uniform(0.4, 0.6, (20, 2))
