@@ -34,14 +34,14 @@ def layered(problem: Problem, scales: Scales, tol: float) -> tuple[Layout, Array
     if not isinstance(problem, Heat) or len(walls := layout.walls()) > SETTINGS.most_layered:
         return layout, None
     bounds, tol = layout.domain.bounds, max(tol, STEP)
-    least = SETTINGS.jolt * tol * max(scales.spread, scales.heating / scales.strongest)
+    allowed = tol * max(scales.spread, scales.heating / scales.strongest)
     last, ratio = SETTINGS.last_layer, SETTINGS.layer_ratio
     for wall in walls:
         x, normals = (np.reshape(part, (-1, d)) for part in wall.place(SPOTS[:, : max(d - 1, 1)]))
         width, jolt = _earliest_layer(problem, scales, wall.side, x, normals)
-        if jolt * (width * wall.measure / layout.volume) ** 0.5 <= least:
+        if jolt * (width * wall.measure / layout.volume) ** 0.5 <= SETTINGS.jolt * allowed:
             continue
-        width *= SETTINGS.first_layer * tol**0.25
+        width *= SETTINGS.first_layer * max(allowed / jolt, tol / 2) ** 0.25
         for centre, radius in layout.spheres:
             if abs(np.linalg.norm(x - centre, axis=1) - radius).max() < 1e3 * layout.tol:
                 way = -np.sign(normals[0] @ (x[0] - centre))

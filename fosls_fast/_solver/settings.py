@@ -43,7 +43,7 @@ class Settings:
     hair: float = 2e-3  # of tol and of the domain, within which two breaks in the data are one
     most_layered: int = 32  # walls, among which those of a quench get layers
     jolt: float = 3.0  # times tol; an earliest layer that holds less gets none
-    first_layer: float = 12.0  # times that layer's width, and the fourth root of tol
+    first_layer: float = 14.0  # times that layer's width and (allowed error / jolt)^(1/4)
     layer_ratio: tuple[float, float] = (3.0, 2.2)  # of one's depth to the last's: flat, and round
     last_layer: tuple[float, ...] = (0.25, 0.4, 0.8)  # of the thickness; of the radius, in and out
     layered_work: float = 1e5  # in place of `first_work`, since such a mesh is nearly the last
@@ -68,6 +68,7 @@ class Settings:
     safety: float = 2.0  # on the error that the decay of the coefficients implies
     least_factor: tuple[float, float] = (0.5, 0.15)  # of the gap, for a drop of one and two degrees
     locked_factor: float = 0.6  # the least under an anisotropy above the cap
+    locking: float = 0.09  # the power of the anisotropy, up to the cap, by which safety is raised
     most_factor: float = 4.0  # the same where the coefficients hardly decay
     least_flux: float = 1e-4  # of what u could drive; a smaller flux is measured against this
     expected: float = 0.3  # of the spread of given values, that u is taken to vary by until known

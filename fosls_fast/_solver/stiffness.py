@@ -54,7 +54,7 @@ class Tensors(NamedTuple):
         q = self.vectors[:, :, points]
         return np.einsum("iap,ibp->abp", q * self.values[:, None, points], q)
 
-    def part(self, points: slice) -> Tensors:
+    def part(self, points: Indices | slice) -> Tensors:
         return Tensors(
             self.values[:, points], None if self.vectors is None else self.vectors[..., points]
         )

@@ -47,16 +47,12 @@ def test_hard_problem(name):
         assert flux_error(solution, case) <= math.sqrt(case.tol)
 
 
-DEAR_PARTS = ["P2", "P3", "P6", "P9", "P9-wells", "P10-512", "T4", "T6-disc", "T6-cube"]
+DEAR_PARTS = ["P2", "P3", "P6", "P9", "P9-wells", "P10-512", "P10-cube", "T4", "T6-cube"]
 
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] * (name in DEAR_PARTS))
-        for name in PARTS
-        if name != "P10-cube"  # see the limits in docs/solve.md
-    ],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in DEAR_PARTS)) for name in PARTS],
 )
 def test_real_part(name):
     case = PARTS[name]()
@@ -75,6 +71,13 @@ def test_strong_anisotropy_keeps_the_maximum_principle():
         np.random.default_rng(0).random((10**5, 2))
     )
     assert u.min() >= -1e-3 and u.max() <= 1 + 1e-3
+
+
+@pytest.mark.slow
+def test_layers_along_a_slanted_field_meet_tol_against_a_far_finer_solution():
+    x = np.random.default_rng(0).random((10**5, 2))
+    rough, fine = (ff.solve(r7().problem, tol, max_seconds=PATIENCE)(x) for tol in (1e-3, 2e-4))
+    assert (rough - fine).square().mean().sqrt() < 0.9e-3 * fine.std()
 
 
 @pytest.mark.parametrize("name", ["H1", "H5", "H7"])
