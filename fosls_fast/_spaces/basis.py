@@ -209,7 +209,7 @@ class Basis:
         for change in self._changes:
             matrices = getattr(change, name).mT if transposed else getattr(change, name)
             columns[change.unknowns] = matrices @ columns[change.unknowns]
-        return columns.T.reshape(functions.shape)
+        return np.ascontiguousarray(columns.T).reshape(functions.shape)
 
     def _on_faces(self, points: Points) -> Table:
         normals = self.normals[:, : len(points.w)] if self.isotropic else None
