@@ -83,7 +83,7 @@ class Beam:
             product = product[..., None, :] * factor
         return product @ factors[-1].T
 
-    def error(self, solution, count=8):
+    def error(self, solution):
         """In the measure of `tol`, on a grid that resolves the beam, at some times of each kind."""
         edges = [
             np.linspace(0, length, 2 + int(length / sigma / 2))
@@ -94,6 +94,7 @@ class Beam:
         axes, weights = zip(*(composite(own, 3) for own in edges), strict=True)
         x = torch.from_numpy(np.stack(np.meshgrid(*axes, indexing="ij"), -1)).flatten(0, -2)
         w = np.prod(np.meshgrid(*weights, indexing="ij"), 0).ravel()
+        count = 8 if self.pulse == np.inf else 67
         s, end, errors = (np.arange(count) + 0.618) / count, self.duration, []
         for times in end * s, end * (earliest(self.problem) / end) ** (1 - s):
             exact = np.array([self.exact(axes, t).ravel() for t in times])

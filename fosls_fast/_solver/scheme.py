@@ -160,4 +160,4 @@ class Scheme:
         if before is not None and not len(survey.jumps):  # nothing starts afresh
             shortest = 2 * span
         shortest = min(shortest, max(busiest, SETTINGS.briefest * span))
-        return Modal(signals, start, Trials(signals.amplitudes, shortest))
+        return Modal(signals, start, Trials(signals.amplitudes, survey.jumps, shortest))

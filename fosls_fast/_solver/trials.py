@@ -25,43 +25,34 @@ class Trials:
     must be right.
     """
 
-    def __init__(self, amplitudes: Amplitudes, shortest: float) -> None:
+    def __init__(self, amplitudes: Amplitudes, switches: Array, shortest: float) -> None:
         powers, edges, count = amplitudes.powers.copy(), amplitudes.edges, len(amplitudes)
         powers[:, 0, 1:] -= amplitudes.powers[0, 0, 1:]
         self._changes = changes = Amplitudes(edges - edges[0], powers)
-        widths, span = np.diff(edges), edges[-1] - edges[0]
-        self.moving, self._range = count > FEW_SHAPES, (span, shortest)
-        usual = math.exp(np.log(widths).mean())
-        self._pace = SETTINGS.pace / usual
+        self.moving, span, self._shortest = count > FEW_SHAPES, changes.edges[-1], shortest
         times = np.geomspace(SETTINGS.first_instants * shortest, span, 32)
+        rates, needed = 2 / times, np.ones(len(times))
         if self.moving:
-            nodes = (changes.edges[:-1, None] + np.outer(widths, gauss(3)[0])).ravel()
-            times = np.r_[times[times < nodes[0]], nodes[:: 1 + len(nodes) // (4 * count)], span]
-            # Where the data rest, u slows down by degrees.
-            waits = usual * 2.0 ** np.arange(20)
-            times = np.union1d(
-                times, (changes.edges[:-1, None] + waits)[waits < widths[:, None] / 4]
-            )
-            slabs = np.searchsorted(changes.edges[1:-1], times)
-            scales = np.minimum((times - changes.edges[slabs]).clip(usual), widths[slabs])
-            self.rates = np.maximum(2 / times, SETTINGS.pace / scales)
-            self.signals = changes(times)
+            later = _along(changes, switches - edges[0])
+            first = [part[times < later[0].min()] for part in (times, rates, needed)]
+            times, rates, needed = np.hstack([first, later])
+            self.signals, self.rates = changes(times), np.maximum(rates, 2 / times)
         else:
-            self.rates = np.tile(2 / times, count)
             self.signals = np.diag(_strengths(changes)).repeat(len(times), 0)
+            self.rates = np.tile(rates, count)
         late = np.gradient(np.log(times)) * (times >= min(shortest, span / 2))
         self._times, self._weights = times, late / late.sum()
         # Before `shortest` an error counts in the mean over time, and less and less on its own.
         early = (times / min(shortest * SETTINGS.onset[self.moving], span / 10)).clip(max=1)
-        self._needed = np.maximum(early**1.25, 0.2 * np.sqrt(early * min(shortest / span, 1)))
+        self._needed = needed * np.maximum(early**1.25, 0.2 * np.sqrt(early * min(shortest / span, 1)))
 
     def shifts(self, dear: bool, coarse: bool) -> list[float]:
         """Even in the logarithm of the rates that matter; sparser where factors are `dear`."""
-        low, high = 3 / self._range[0], SETTINGS.highest_shift[coarse] / self._range[1]
         if self.moving:
-            ratio = SETTINGS.shift_ratio[0]
-            count = math.log(self._pace / self.rates.min(), ratio) + 0.1
-            return (self._pace / ratio ** np.arange(max(int(count), 0) + 1.0)).tolist()
+            pace, ratio = SETTINGS.pace / _usual(self._changes), SETTINGS.shift_ratio[0]
+            count = max(int(math.log(pace / self.rates.min(), ratio) + 0.1), 0)
+            return (pace / ratio ** np.arange(count + 1.0)).tolist()
+        low, high = 3 / self._times[-1], SETTINGS.highest_shift[coarse] / self._shortest
         count = 1 + math.ceil(math.log(high / low, SETTINGS.shift_ratio[dear]) - 0.5)
         return np.geomspace(low, high, max(count, 1)).tolist()
 
@@ -88,6 +79,31 @@ class Trials:
         steps = squares[count:].reshape(-1, count)
         sizes = np.max([whole - means**2, 1e-14 * whole, steps.sum(0)], 0).clip(overall)
         return np.tile(np.sqrt(sizes) / self._needed, 1 + len(steps))
+
+
+def _usual(signals: Amplitudes) -> float:
+    """The width of a slab, or the time to the next pattern if that is far less."""
+    widths = np.diff(signals.edges)
+    return math.exp(np.log(widths).mean()) * min(1.5 * len(widths) / len(signals), 1)
+
+
+def _along(signals: Amplitudes, switches: Array) -> Array:
+    """Ascending times at which to try data that move, u's rates then, and how much each counts."""
+    edges, widths, usual = signals.edges, np.diff(signals.edges), _usual(signals)
+    steps = np.linspace(0, len(widths), 3 * len(signals) + 1)[1:] - 0.01
+    # Where the data rest, u slows down by degrees.
+    waits = usual * 2.0 ** np.arange(20)
+    rests = (edges[:-1, None] + waits)[waits < widths[:, None] / 4]
+    times = np.r_[np.interp(steps, np.arange(len(edges)), edges), rests]
+    slabs = np.searchsorted(edges[1:-1], times)
+    scales = np.minimum((times - edges[slabs]).clip(usual), widths[slabs])
+    # The instants after the switches count by their share of the time.
+    delays = usual / 4.0 ** np.arange(1, 5)
+    shares = np.sqrt(len(switches) * delays / edges[-1]).clip(max=1)
+    some = switches[:: 1 + len(switches) // len(signals), None]
+    after = np.reshape(np.broadcast_arrays(some + delays, 1 / delays, shares), (3, -1))
+    rows = np.hstack([[times, SETTINGS.pace / scales, np.ones(len(times))], after])
+    return rows[:, np.unique(rows[0].clip(max=edges[-1]), return_index=True)[1]]
 
 
 def _strengths(signals: Amplitudes) -> Array:
