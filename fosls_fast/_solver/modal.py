@@ -116,7 +116,8 @@ class Modal:
             gram = change @ space.squares @ change.T
             worst, before = gram.diagonal().argmax(), now
             gain = error / ((error := math.sqrt(abs(gram[worst, worst]))) or 1e-300)
-            lag = 1 / min(max(gain - 1, 0.5), 2)  # the changes to come, over this one
+            # The changes to come, over this one. The first change was the whole solution.
+            lag = 1 / min(max(gain - 1, 0.5), 2) if count > 1 else 2
             if error * lag <= 1:
                 break
             # Errors at rates beyond the reach of the shifts fall slowly.

@@ -117,6 +117,7 @@ class Settings:
     settling: float = 0.01  # of a window, after which its times must be right
     briefest: float = 1e-5  # of a window; the response to a shorter pulse is right only in the mean
     separation: float = 0.3  # of the accuracy, for the data's patterns: interpolation triples it
+    leverage: float = 6.0  # the weight of a snapshot that marks a time as far from all of them
     most_patterns: int = 250  # in one window; data with more are stepped through
     slab_tail: float = 30.0  # times the accuracy, in a signal's last coefficient, halves its slab
     most_halvings: int = 5  # after which the signals count as too rough

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._linalg import triangle
-from .._physics.survey import Survey, mix
+from .._physics.survey import FEW_SHAPES, Survey, mix
 from .._problems.geometry.records import Array, Indices
 from .._problems.geometry.rules import gauss, legendre
 from .._spaces.amplitudes import Amplitudes
@@ -45,13 +45,12 @@ class Signals(NamedTuple):
         base = edges[0] + (edges[-1] - edges[0]) * 0.4142135623730951
         # Of `Data`, f is inside and g and q are on the walls.
         parts = [0] * ("source" in survey.changing) + [1, 2] * bool(survey.changing - {"source"})
-        found = [_patterns(form, survey, part, base, accuracy) for part in parts]
-        if any(len(each.times) > SETTINGS.most_patterns for each, _, _ in found):
+        tried = [_patterns(form, survey, part, base, accuracy) for part in parts]
+        if not all(tried):
             return None
-        found = [each for each in found if len(each[0].times)]
+        found = [each for each in tried if each and len(each[0].times)]
         for _ in range(SETTINGS.most_halvings):
-            widths = np.diff(edges)
-            nodes = edges[:-1, None] + widths[:, None] * gauss(ORDER)[0]
+            widths, nodes = np.diff(edges), _nodes(edges)
             values, rough = [np.ones((*nodes.shape, 1))], np.zeros(len(widths), bool)
             for (part, *_), points, inverse in found:
                 read = _read(form, part, np.append(nodes, base), points)
@@ -93,32 +92,48 @@ def _weights(form: Form, part: int) -> Array:
 
 def _patterns(
     form: Form, survey: Survey, part: int, base: float, accuracy: float
-) -> tuple[Patterns, Indices, Array]:
+) -> tuple[Patterns, Indices, Array] | None:
     """A part's patterns, their telling points, and the matrix from changes there to signals."""
     w, slabs = _weights(form, part), np.arange(len(survey.times))
     level = _read(form, part, np.array([base]))
     noise = 1e-14 * np.linalg.norm(w * (level + form.offset * (part == 1)))
-    times, changes, more = survey.snapshots, np.empty((0, len(w))), 8 + len(survey.snapshots) // 2
-    while True:  # a feature that moves unseen by the survey makes every snapshot new
-        shares = mix(len(times) + more)[len(times) :] - 1
-        times = np.r_[times, np.interp(shares * slabs[-1], slabs, survey.times)]
-        changes = np.vstack([changes, w * (_read(form, part, times[len(changes) :]) - level)])
+
+    def spread(count: int) -> Array:
+        shares = mix(len(changes) + count)[len(changes) :] - 1
+        return np.interp(shares * slabs[-1], slabs, survey.times)
+
+    times, changes = np.empty(0), np.empty((0, len(w)))
+    more = np.r_[survey.snapshots, spread(8 + len(survey.snapshots) // 3)]
+    while len(more):
+        times, changes = (
+            np.r_[times, more],
+            np.vstack([changes, w * (_read(form, part, more) - level)]),
+        )
         rows = triangle(changes.T).T
         # A brief and strong pulse must not hide a weak and lasting change.
         norms = np.linalg.norm(rows, axis=1)
         units = norms.clip(max(np.median(norms), noise / accuracy, 1e-100 * norms.max(), 1e-300))
         left, sizes, _ = np.linalg.svd(rows / units[:, None], full_matrices=False)
         rank = (sizes > max(SETTINGS.separation * accuracy, 1e-14) * max(sizes[0], 3)).sum()
-        if rank < 0.8 * len(times) or rank > SETTINGS.most_patterns:
-            break
-        more = len(times) // 2
-    chosen = _pivots(left[:, :rank])
-    # Orthonormal patterns, so that the signals' sizes say how much each matters.
-    weights: Any = np.linalg.inv(triangle(rows[chosen].T).T) if rank else np.empty((0, 0))
-    patterns = weights @ changes[chosen]
-    points = _pivots(patterns.T)
-    inverse: Any = np.linalg.inv(patterns[:, points] / w[points])
+        chosen = _pivots(left[:, :rank])
+        # Orthonormal patterns, so that the signals' sizes say how much each matters.
+        weights: Any = np.linalg.inv(triangle(rows[chosen].T).T) if rank else np.empty((0, 0))
+        patterns = weights @ changes[chosen]
+        points, more = _pivots(patterns.T), np.empty(0)
+        inverse: Any = np.linalg.inv(patterns[:, points] / w[points])
+        if rank > SETTINGS.most_patterns or len(times) > 2 * SETTINGS.most_patterns:
+            return None
+        if rank > 0.8 * len(times):  # a feature that moved unseen makes every snapshot new
+            more = spread(len(times) // 2)
+        elif rank > FEW_SHAPES:  # and at a time far from all of them, they have large weights
+            nodes = _nodes(survey.times).ravel()
+            far = abs((_read(form, part, nodes, points) - level[:, points]) @ inverse @ weights)
+            more = np.setdiff1d(nodes[far.argmax(0)[far.max(0) > SETTINGS.leverage]], times)
     return Patterns(part, times[chosen], weights), points, inverse
+
+
+def _nodes(edges: Array) -> Array:
+    return edges[:-1, None] + np.outer(np.diff(edges), gauss(ORDER)[0])
 
 
 def _pivots(columns: Array) -> Indices:

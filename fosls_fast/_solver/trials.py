@@ -44,7 +44,9 @@ class Trials:
         self._times, self._weights = times, late / late.sum()
         # Before `shortest` an error counts in the mean over time, and less and less on its own.
         early = (times / min(shortest * SETTINGS.onset[self.moving], span / 10)).clip(max=1)
-        self._needed = needed * np.maximum(early**1.25, 0.2 * np.sqrt(early * min(shortest / span, 1)))
+        self._needed = needed * np.maximum(
+            early**1.25, 0.2 * np.sqrt(early * min(shortest / span, 1))
+        )
 
     def shifts(self, dear: bool, coarse: bool) -> list[float]:
         """Even in the logarithm of the rates that matter; sparser where factors are `dear`."""
