@@ -94,10 +94,10 @@ class Krylov:
         for part in (vectors,) if images is None else (vectors, images):
             part /= np.where(largest, largest, 1.0)
         # Twice is enough for orthogonality. What the second time would halve is only rounding.
-        for least, enough in (1e-26, 1e-7), (0.25, 0.0):
+        for least in 1e-26, 0.25:
             if not vectors.any():
                 return
-            if images is None or not enough:
+            if images is None or least == 0.25:
                 images = self.apply(vectors) + self.shift * form.mass(vectors)
             sizes = np.sqrt(abs(np.einsum("kn,kn->k", vectors, images))).clip(1e-150)
             known = vectors @ self.images.T
@@ -107,7 +107,8 @@ class Krylov:
             kept = squares > max(least, 1e-15 * squares[-1])
             mix = (mix[:, kept] / np.sqrt(squares[kept])).T / sizes
             vectors = mix @ vectors
-            if squares[0] > enough:
+            # Once is enough if what was taken away is less than what is left in every direction.
+            if squares[0] > max(((known / sizes[:, None]) ** 2).sum(), 1e-7):
                 break
         if old + len(mix) > self._vectors.shape[1]:
             raise Exhausted("the transient has too many modes")
