@@ -250,8 +250,15 @@ class Solver:
         moments = [report.moments for report in self.reports]
         moments[i : i + 1] = [Moments.of(fine, sample)]
         sizes = self._sizes(moments)
-        weights = sizes.attention(sample), sample.flux_weights, self.mesher.flux_weights(plan.space)
-        probes, rates = sample.probes * scheme.varying, self.mesher.least_rates(plan.space.mesh)
+        weights = (
+            sizes.attention(sample),
+            sample.flux_weights,
+            self.mesher.sites.flux_weights(plan.space),
+        )
+        probes, rates = (
+            sample.probes * scheme.varying,
+            self.mesher.sites.least_rates(plan.space.mesh),
+        )
         found = estimate(fine, coarse, sample.times, *weights, probes, rates)
         earliest = 0.0 if i else scheme.earliest
         return Report.of(fine, coarse, found, moments[i], sizes, self.tol, earliest, stepped), found

@@ -19,7 +19,6 @@ from typing import NamedTuple
 import numpy as np
 
 from .._problems.geometry.records import Array, Indices, Mask
-from .meshing import work
 from .settings import SETTINGS
 
 SAMPLE = 1024  # cells that stand for all while λ is sought, besides as many of the worst
@@ -41,6 +40,19 @@ class Cells(NamedTuple):
 
     def some(self, rows: Indices) -> Cells:
         return Cells._make(part[rows] for part in self)
+
+
+def work(plain: Mask, degrees: Indices, d: int) -> Array:
+    """What each cell would cost at each of its degrees [C, m], in units of about a microsecond.
+
+    For n unknowns that is n^1.5 where the factorisation counts most, and n² in space, where the
+    matrix is iterated on. Cells that are no `plain` boxes also cost geometry, and n³ for a QR
+    and products on their many points.
+    """
+    n = np.array([math.comb(p + d, d) for p in range(degrees.max() + 1)])
+    each = (n**2 / 6 if d == 3 else n**1.5)[degrees]
+    general = 4 * each + (n**3 / 150)[degrees] + (10_000 if d == 3 else 1000)
+    return np.where(plain[:, None], each + 20, general)
 
 
 def choose(cells: Cells, free: float) -> tuple[Indices, Indices]:

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from .._physics.corners import HAIR, Chain, Corners
-from .._physics.exponents import isotropic_axes
+from .._physics.corners import HAIR, Corners
 from .._physics.survey import Survey
 from .._problems.geometry import Layout
-from .._problems.geometry.records import Array, Indices, Mask
-from .._problems.geometry.shapes import Round
+from .._problems.geometry.records import Array, Indices
 from .._spaces.mesh import Mesh
-from .._spaces.space import TERMS, CornerFunctions, Space
+from .._spaces.space import Space
 from .._spaces.tree import Tree
+from .candidates import work
+from .enrichment import enrichment, holes
 from .settings import SETTINGS
-
-Row = tuple[int, Array, Array, Array]  # of `CornerFunctions`
+from .sites import Sites
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,11 +29,15 @@ class Mesher:
     layout: Layout
     corners: Corners
     tol: float
-    isotropic: bool  # if not, a circle is an ellipse to Λ, and multipoles about its centre fail
+    isotropic: bool
     watch: Callable[[], None]
     effort: float = 1.0  # the work of an unknown, over that in a steady problem
     layers: Array | None = None  # flat boxes [K, 2, d] that every mesh is cut along
     at_corners: bool = True  # whether corners may get their own functions
+
+    @cached_property
+    def sites(self) -> Sites:
+        return Sites(self.layout, self.corners, self.tol, self.watch, self.at_corners)
 
     def first(self, survey: Survey, cornered: bool = False) -> Space:
         """A space on `base` that is also cut along the survey's boxes.
@@ -54,7 +57,7 @@ class Mesher:
             2 if d == 1 else 1 / self.effort**0.5
         )
         spare = SETTINGS.first_work if self.layers is None else SETTINGS.layered_work
-        cheap |= (works <= spare + 1.3 * works[0]) & (degrees <= self.degree)
+        cheap |= (works <= spare + SETTINGS.first_growth * works[0]) & (degrees <= self.degree)
         if len(survey.tracks.times):  # with many modes, a second round is dear
             needed = 3 - SETTINGS.track_degrees * math.log10(self.tol)
             cheap |= (works <= SETTINGS.track_work) & (degrees <= round(needed))
@@ -63,9 +66,11 @@ class Mesher:
     def _cornered(self) -> Space | None:
         """For a few boxes: layers at every corner, even where the flux is bounded."""
         (lo, hi), corners, tree = self.layout.surfaces, self.corners, self._conforming
-        if self._enriched or not (hi - lo <= self.layout.tol).any(1).all():
+        if self.sites.enriched or not (hi - lo <= self.layout.tol).any(1).all():
             return None
-        depths = np.where(self.singular, 1 / self.rates, 2.0 ** -(2 * corners.least.clip(1, 2) - 1))
+        depths = np.where(
+            self.sites.singular, 1 / self.sites.rates, 2.0 ** -(2 * corners.least.clip(1, 2) - 1)
+        )
         layers = np.ceil(-SETTINGS.layers_per_digit * math.log10(self.tol) * depths)
         layers += corners.least == 0
         site = tree.touching(corners.lo, corners.hi, self.layout.tol)[1]
@@ -146,7 +151,7 @@ class Mesher:
 
     def _squared(self, tree: Tree) -> Tree:
         """Shorten the leaves at enriched corners, whose rules need them about square."""
-        sites = np.array(list(self._enriched), np.intp)
+        sites = np.array(list(self.sites.enriched), np.intp)
         if not len(sites):
             return tree
         points = self.corners.lo[sites]
@@ -170,11 +175,6 @@ class Mesher:
         return min(degree + 3 * (d == 1), SETTINGS.most_degree[d - 1])
 
     @cached_property
-    def singular(self) -> Mask:
-        """The sites at which the flux is unbounded."""
-        return self.corners.least < SETTINGS.singular
-
-    @cached_property
     def _conforming(self) -> Tree:
         """The boxes that the geometry needs: cut along flat faces, and graded to holes."""
         layout, corners, tol = self.layout, self.corners, self.layout.tol
@@ -187,7 +187,7 @@ class Mesher:
         tree = Tree.of(*layout.domain.bounds).conform(lo, hi, tol)
         if self.layers is not None:
             tree = tree.conform(self.layers[:, 0], self.layers[:, 1], tol)
-        centres, radii = self._holes
+        centres, radii = holes(layout)
         if len(radii):
             # A cell has the multipoles of one centre alone.
             tree = tree.separate(centres - radii[:, None], centres + radii[:, None])
@@ -201,177 +201,15 @@ class Mesher:
         tree, layout, corners = self._conforming, self.layout, self.corners
         sizes = np.full(len(corners.least), np.inf)
         # In space a layer is too dear to lay before an estimate asks for it.
-        if layout.domain.dimension == 2 and 0 < self.singular.sum() <= SETTINGS.most_graded:
-            layers = self._layers.clip(0, SETTINGS.most_layers)
-            sizes = np.where(self.singular, self._sides(tree) * SETTINGS.grading**layers, np.inf)
-        sizes[list(self._enriched)] = list(self._enriched.values())
+        if layout.domain.dimension == 2 and 0 < self.sites.singular.sum() <= SETTINGS.most_graded:
+            layers = self.sites.layers.clip(0, SETTINGS.most_layers)
+            sizes = np.where(
+                self.sites.singular, self._sides(tree) * SETTINGS.grading**layers, np.inf
+            )
+        sizes[list(self.sites.enriched)] = list(self.sites.enriched.values())
         if (some := np.isfinite(sizes)).any():
             tree = self._towards_sites(tree, corners.lo[some], corners.hi[some], sizes[some])
         return self._squared(tree)
 
-    @cached_property
-    def _holes(self) -> tuple[Array, Array]:
-        """The centres and radii of the circles or spheres with some of the domain outside."""
-        outer = self.layout.domain.tree[0].shape
-        holes = [
-            (*c, r)
-            for c, r in self.layout.base.spheres
-            if not (isinstance(outer, Round) and r == outer.radius)
-        ]
-        table = np.reshape(holes, (-1, len(outer.lo) + 1))
-        return table[:, :-1], table[:, -1]
-
-    @cached_property
-    def rates(self) -> Array:
-        """The power of the size of a site's cells at which the error of u falls."""
-        return np.where(self.corners.least == 0, 1.0, 2 * self.corners.least.clip(0.1, 1))
-
-    @cached_property
-    def _layers(self) -> Array:
-        """How many layers each site would need without corner functions."""
-        return np.floor(
-            math.log(self.tol / SETTINGS.layer_gain) / (self.rates * math.log(SETTINGS.grading))
-        )
-
-    @cached_property
-    def _enriched(self) -> dict[int, float]:
-        """The sites that get corner functions, and how large their cells may be."""
-        least, found = self.corners.least, dict[int, float]()
-        if self.layout.domain.dimension != 2 or not self.at_corners:
-            return found
-        worth = (self._layers > SETTINGS.most_layers) & (
-            self.singular.sum() <= SETTINGS.most_graded
-        )
-        for i in np.flatnonzero(
-            self.singular & (least > 0) & (worth | (least < SETTINGS.severe))
-        ).tolist():
-            self.watch()
-            site, chains = self.corners.sites[i], self.corners.chains[i]
-            spectra = np.linalg.eigvalsh([w.conductivity for chain in chains for w in chain.wedges])
-            mild = (spectra[:, 1] < SETTINGS.enriched_anisotropy * spectra[:, 0]).all()
-            room = 0.7 * self.layout.clearance(site.point)  # so that the diagonal fits too
-            if mild and len(spectra) == len(site.sectors) and room > 1e4 * self.layout.tol:
-                found[i] = room
-        return found
-
-    def unresolved(self, mesh: Mesh) -> tuple[Indices, Indices]:
-        """The pairs of a leaf and a singular site without corner functions that touch."""
-        sites = np.array([i for i in np.flatnonzero(self.singular) if i not in self._enriched], int)
-        lo, hi = self.corners.lo[sites], self.corners.hi[sites]
-        leaf, k, _ = mesh.tree.near(lo, hi, SETTINGS.nearby, self.layout.tol)
-        return leaf, sites[k]
-
-    def least_rates(self, mesh: Mesh) -> Array:
-        """Of the unresolved sites that each cell touches; infinite where there is none."""
-        (leaf, site), rates = self.unresolved(mesh), np.full(len(mesh.tree.axes), np.inf)
-        np.minimum.at(rates, leaf, self.rates[site])
-        return rates[mesh.leaves]
-
-    def flux_weights(self, space: Space) -> Array:
-        """Weights by cell that give the flux a finite norm, though it is 1/r at a jump in u."""
-        corners, x, jumps = self.corners, space.mesh.centres, self.corners.least == 0
-        reach = SETTINGS.jump_reach * np.ptp(self.layout.domain.bounds, axis=0).max()
-        distance = np.full(len(x), reach)
-        for lo, hi in zip(corners.lo[jumps], corners.hi[jumps], strict=True):
-            distance = np.minimum(distance, np.linalg.norm(x - x.clip(lo, hi), axis=1))
-        return (distance / distance.max()) ** 2
-
     def _on(self, mesh: Mesh, degrees: Indices) -> Space:
-        rows = {row[0]: row for row in (*self._round_holes(mesh), *self._at_corners(mesh))}
-        columns = map(np.array, zip(*rows.values(), strict=True))
-        return Space(mesh, degrees, CornerFunctions(*columns) if rows else None)
-
-    def _round_holes(self, mesh: Mesh) -> Iterator[Row]:
-        """Multipoles for the cells outside a circle or sphere that are near it for their size."""
-        from scipy.spatial import KDTree
-
-        (centres, radii), d = self._holes, mesh.centres.shape[1]
-        if not (self.isotropic and 0 < len(radii) <= SETTINGS.most_holes):
-            return
-        half = mesh.extents
-        _, near = KDTree(centres).query(mesh.centres, range(1, 1 + min(len(radii), 4)))
-        offsets = abs(mesh.centres[:, None] - centres[near])
-        # The corner of a cell's box that is farthest from the centre says which side it is on.
-        outside = np.linalg.norm(offsets + half[:, None] / 2, axis=2) > radii[near]
-        gaps = np.linalg.norm((offsets - half[:, None]).clip(0), axis=2).clip(radii[near])
-        outside &= (mesh.regions == mesh.materials)[:, None]  # a shell is too thin to need them
-        nearness = np.where(outside, 2 * half.max(1)[:, None] / gaps, 0.0)
-        for cell in np.flatnonzero(nearness.max(1) * SETTINGS.multipole_reach > 1).tolist():
-            k, (lo, hi) = near[cell, nearness[cell].argmax()], mesh.box(cell)
-            x = self.layout.remembered(
-                ("few", lo.tobytes(), hi.tobytes(), mesh.regions[cell]),
-                self.layout.quadrature,
-                lo,
-                hi,
-                mesh.regions[cell],
-                2,
-            )[0]
-            beside = (centres[k] <= lo) | (centres[k] >= hi)
-            if beside.any() and np.linalg.norm(x - centres[k], axis=1).min() > radii[k]:
-                if d == 3:
-                    yield cell, centres[k], np.eye(3) / gaps[cell].min(), np.zeros((TERMS, 3))
-                    continue
-                away = (centres[k].clip(lo, hi) + lo + hi) / 3 - centres[k]
-                away = (
-                    away if beside.all() else away * beside
-                )  # the logarithm's cut must miss the box
-                g = np.array([1, 1j]) * abs(away @ [1, 1j]) / (away @ [1, 1j]) / gaps[cell].min()
-                yield (
-                    cell,
-                    centres[k],
-                    np.array([g.real, g.imag]),
-                    np.array([(-n, 0, not n) for n in range(TERMS)], float),
-                )
-
-    def _at_corners(self, mesh: Mesh) -> Iterator[Row]:
-        sites = np.array(list(self._enriched), np.intp)
-        points = self.corners.lo[sites]
-        for leaf, k in zip(*mesh.tree.touching(points, points, self.layout.tol), strict=True):
-            middle = (mesh.tree.lo[leaf] + mesh.tree.hi[leaf]) / 2 - points[k]
-            for cell in range(*np.searchsorted(mesh.leaves, [leaf, leaf + 1])):
-                x, y = mesh.centres[cell] - points[k]
-                _, wedge, chain = max(
-                    (
-                        (
-                            math.cos(math.atan2(y, x) - (w.sector.start + w.sector.stop) / 2),
-                            w,
-                            chain,
-                        )
-                        for chain in self.corners.chains[sites[k]]
-                        for w in chain.wedges
-                        if w.sector.region == mesh.materials[cell]
-                    ),
-                    key=lambda entry: entry[0],
-                )
-                g = isotropic_axes(wedge.conductivity)
-                g = g / (2 * g @ middle)  # the far corner is at z = 1, opposite the logarithm's cut
-                yield cell, points[k], np.array([g.real, g.imag]), np.array(_terms(chain))
-
-
-def work(plain: Mask, degrees: Indices, d: int) -> Array:
-    """What each cell would cost at each of its degrees [C, m], in units of about a microsecond.
-
-    For n unknowns that is n^1.5 where the factorisation counts most, and n² in space, where the
-    matrix is iterated on. Cells that are no `plain` boxes also cost geometry, and n³ for a QR
-    and products on their many points.
-    """
-    n = np.array([math.comb(p + d, d) for p in range(degrees.max() + 1)])
-    each = (n**2 / 6 if d == 3 else n**1.5)[degrees]
-    return np.where(
-        plain[:, None], each + 20, 4 * each + (n**3 / 150)[degrees] + (10_000 if d == 3 else 1000)
-    )
-
-
-def _terms(chain: Chain) -> list[tuple[float, float, float]]:
-    """The strongest functions at a corner. Robin walls and varying data add 1 to each exponent.
-
-    A whole exponent resonates with smooth data, and gives a logarithm.
-    """
-    terms: list[tuple[float, float, float]] = []
-    every = [*chain.exponents, *(chain.exponents + 1), *range(3, 3 + TERMS)]
-    for a in sorted(map(complex, every), key=lambda a: a.real):
-        whole = abs(a - round(a.real)) < 1e-3 and a.real > 0.5
-        term = (float(round(a.real)), 0.0, 1.0) if whole else (a.real, a.imag, 0.0)
-        if all(math.dist(term, other) > 1e-9 for other in terms):
-            terms.append(term)
-    return terms[:TERMS]
+        return Space(mesh, degrees, enrichment(mesh, self.sites, self.isotropic))

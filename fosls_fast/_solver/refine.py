@@ -29,7 +29,7 @@ def refine(
     of each cell: the factor by which its neighbours would magnify that loss.
     """
     mesh, tree, tol = space.mesh, space.mesh.tree, mesher.layout.tol
-    leaf, site = mesher.unresolved(mesh)
+    leaf, site = mesher.sites.unresolved(mesh)
     lo, hi = mesher.corners.lo, mesher.corners.hi
     flat = (hi - lo <= tol)[site]
     across = np.zeros(tree.lo.shape, bool)
@@ -48,7 +48,7 @@ def refine(
         decays=decays,
         even=abs(regularity.lean) < SETTINGS.lopsided,
         across=across,
-        rates=mesher.least_rates(mesh).clip(max=2),
+        rates=mesher.sites.least_rates(mesh).clip(max=2),
         divisible=((tree.hi - tree.lo)[mesh.leaves] > 1e4 * tol) & ~radial[:, None],
         plain=space.plain,
         whole=whole,

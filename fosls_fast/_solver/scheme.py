@@ -20,10 +20,10 @@ from .._spaces.basis import Basis
 from .._spaces.quadrature import Quadrature
 from .._spaces.space import Space
 from .approximation import Integrator
+from .candidates import work
 from .coefficients import Coefficients
 from .form import Form
 from .limits import Deadline, require_room
-from .meshing import work
 from .modal import Modal
 from .settings import SETTINGS
 from .signals import Signals

@@ -26,6 +26,7 @@ class Settings:
     # The first space.
     degrees_per_digit: float = 0.8  # smooth solutions gain a digit and a quarter a degree
     first_work: float = 2e4  # that the first space may spend on its degrees; see `meshing.work`
+    first_growth: float = 1.3  # times what degree 2 costs, besides
     most_degree: tuple[int, ...] = (20, 18, 13)  # beyond this a split is cheaper than a degree
     grading: float = 0.3  # of one layer to the next: above the optimal 0.17, as degrees are low
     nearby: float = 0.1  # of its own size, within which a cell feels a site as if it touched
