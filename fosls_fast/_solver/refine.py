@@ -90,6 +90,9 @@ def _believed(space: Space, regularity: Regularity) -> tuple[Array, Mask]:
     # What corner functions leave is small and shows no pattern, and a split would only spread it,
     # until the degree is high enough to show that something else is amiss.
     whole = (space.corner_of >= 0) & ((regularity.decay < SETTINGS.stuck) | (degrees < SLOTS))
+    if space.corners is not None:  # multipoles, unlike those, serve the pieces of a cell as well
+        cells = space.corners.cells[space.corners.terms[:, 0, 0] <= 0]
+        whole[cells] &= degrees[cells] < SETTINGS.multipole_degree
     decays[whole] = SETTINGS.idle
     return decays, whole
 

@@ -40,6 +40,7 @@ class Settings:
     enriched_anisotropy: float = 30.0  # above this a box is a sliver in the corner's own metric
     most_holes: int = 400  # that get multipoles
     multipole_reach: float = 1.0  # cells get them within this many of their own sizes of the centre
+    multipole_degree: int = 7  # from which the decay on such a cell is believed
     most_features: int = 4  # small ones on walls, that the first space is graded to
     hair: float = 2e-3  # of tol and of the domain, within which two breaks in the data are one
     most_layered: int = 32  # walls, among which those of a quench get layers
