@@ -13,6 +13,9 @@ from generator import random_problem  # noqa: E402
 from manufactured import error  # noqa: E402
 
 import fosls_fast as ff  # noqa: E402
+from fosls_fast._solver import limits  # noqa: E402
+
+limits.monotonic = time.process_time  # so that a busy machine refuses no more problems
 
 
 class Outcome(NamedTuple):

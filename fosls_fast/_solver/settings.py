@@ -10,7 +10,7 @@ class Settings:
     """Tuples hold a value for each of one, two and three dimensions."""
 
     # The form.
-    penalty: float = 1.3  # times a bound on the least that is stable; more costs accuracy
+    penalty: float = 1.7  # times the least that is stable; nearer to that, the top degree rings
     least_trace: float = 0.1  # of a box's constant for a uniform Λ; a floor on measured ones
     probe_degree: tuple[int, ...] = (1, 9, 6)  # that can follow a field, for choosing the cap
     least_order: tuple[int, ...] = (14, 8, 6)  # Gauss points that see what the survey left in a box

@@ -73,6 +73,11 @@ def test_strong_anisotropy_keeps_the_maximum_principle():
     assert u.min() >= -1e-3 and u.max() <= 1 + 1e-3
 
 
+def test_the_top_degree_does_not_ring_where_the_trace_bound_is_sharp():
+    case = random_case(169)[1]  # a jump across an axis, on which u is nearly a function of x alone
+    assert error(ff.solve(case.problem, case.tol), case) <= case.tol
+
+
 @pytest.mark.slow
 def test_layers_along_a_slanted_field_meet_tol_against_a_far_finer_solution():
     x = np.random.default_rng(0).random((10**5, 2))

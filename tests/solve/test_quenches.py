@@ -65,6 +65,16 @@ def test_a_wall_that_agrees_with_the_start_gets_no_shells(wall):
     assert not shells(ff.solve(problem, 1e-3))
 
 
+def test_a_start_that_meets_a_flux_through_a_skew_conductivity_gets_no_layers():
+    law, wall = (
+        np.array([[3.0, 1.0], [1.0, 1.0]]),
+        ff.Neumann(lambda x, t: x @ x.new_tensor([3, 1])),
+    )
+    problem = ff.Heat(ff.Disk([0, 0], 1), law, boundary=wall, initial=lambda x: x[:, 0], duration=1)
+    solution = ff.solve(problem, 1e-7)
+    assert not shells(solution) and solution([0.3, 0.4], 1.0) == pytest.approx(0.3, abs=1e-7)
+
+
 def test_a_hexagon_whose_flat_sides_are_flat_only_to_rounding():
     angles, wall = np.pi / 3 * np.arange(6), ff.Dirichlet(0)
     values = []
