@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from .._linalg import extension
 from .._physics.scales import Scales
 from .._physics.survey import Survey, data_of
 from .._problems.conductivity import is_isotropic, is_uniform
@@ -118,6 +119,7 @@ class Scheme:
         # If a box holds nothing but products of slopes, one point fewer is exact.
         inner = orders - (self.problem.duration is None and self.isotropic and not self.varying)
         uniform = self._coefficients.uniform[space.mesh.materials] & self.isotropic
+        uniform &= extension() is not None
         points = (inner**d + 3 * d * orders ** (d - 1) * ~(uniform & space.plain)).sum()
         require_room(POINT_BYTES * int(points), SETTINGS.table_bytes, "the tables")
         quadrature = Quadrature(space, orders, self.problem.periodic, self.deadline, inner, uniform)

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._linalg import extension
 from .._problems.geometry import Facet
 from .._problems.geometry.records import Array, Indices, Mask
 from .._problems.geometry.rules import gauss, tensor_rule
@@ -64,7 +63,7 @@ class Quadrature:
         uniform: Mask | bool = False,
     ) -> None:
         self._inner = orders if inner is None else inner
-        self.uniform = space.plain & uniform & (extension() is not None)
+        self.uniform = space.plain & uniform
         self.space, self.mesh, self.orders, self.watch = space, space.mesh, orders, watch
         self.layout, self.periodic = space.mesh.layout, periodic
         self.plain = space.plain
