@@ -103,11 +103,8 @@ class Solver:
     def mesher(self) -> Mesher:
         corners = Corners(self.problem, self.scales.offset, self.survey.breaks, self.deadline)
         layout, layers = layered(self.problem, self.scales, self.tol)
-        problem, effort = self.problem, 1.0
-        if problem.duration is None and problem.nonlinear:
-            effort = SETTINGS.nonlinear_effort
-        elif problem.duration is not None and problem.dimension > 1:
-            effort = SETTINGS.transient_effort
+        steady = self.problem.duration is None
+        effort = SETTINGS.nonlinear_effort if steady and self.problem.nonlinear else 1.0
         return Mesher(
             layout, corners, self.tol, self.scheme.isotropic, self.deadline, effort, layers
         )

@@ -94,13 +94,17 @@ class Modal:
         ends = np.vstack([loads, u * shares, _one(form) * shares])
         top = np.flatnonzero(~form.basis.space.leading(form.basis.space.degrees - 1))
         residuals = {shifts[0]: loads}
-        if self.coarse and trials.moving:
+        if len(shares) <= SETTINGS.all_modes:
+            residuals = {shifts[0]: np.eye(len(shares))[form.active]}
+        elif self.coarse and trials.moving:
             residuals = {shifts[0]: self._seeds(self.coarse, form, shifts[0], loads, goal)}
         parts, tops = np.empty((0, len(ends))), np.empty((0, len(top)))
         before, error = np.empty((len(trials.rates), 0)), math.inf
         for count in range(SETTINGS.most_growths):
             # Later functions count for less, so their solves may be less exact.
             new = space.absorb(residuals, min(max(1 / error, goal) * SETTINGS.inner, 0.03))
+            if len(space.basis) == form.active.sum():
+                return 0.0
             parts = np.vstack([parts, new @ ends.T])
             tops = np.vstack([tops, new[:, top] * np.sqrt(shares[top])])
             rates, modes = space.eigenpairs()

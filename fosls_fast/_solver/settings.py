@@ -97,8 +97,9 @@ class Settings:
     aim: float = 0.25  # of the error that is allowed, since predictions are hopeful
     spare: float = 1e-3  # times that, where the work is free
     free_work: float = 6e3  # what a round costs in Python, however small
-    transient_effort: float = 3.0  # by which an unknown is dearer in time, with its many solves
-    nonlinear_effort: float = 20.0  # likewise in Newton's method, which starts best at low degree
+    nonlinear_effort: float = (
+        20.0  # of an unknown in Newton's method, which starts best at low degree
+    )
     growth: tuple[float, ...] = (8, 4, 3)  # of the work in a round, as far as predictions hold
     most_raise: tuple[int, ...] = (8, 8, 3)  # degrees in one round
     most_drop: int = 3  # likewise
@@ -137,6 +138,7 @@ class Settings:
     matrix_rounding: float = 1e-15  # of a slow rate, over the fastest rate of a cell's mean
     balance: float = 1e-9  # of the heat, that this rounding may lose
     slow: float = 3.0  # times the slowest rate, below which a second shift would add nothing
+    all_modes: int = 64  # unknowns, up to which it is quicker to take every mode
     most_growths: int = 60  # of the functions of a linear transient
     most_krylov: int = 1500  # of those
     step: float = 2.5  # times `iteration`, for a time step's local error, which later ones damp
