@@ -114,9 +114,7 @@ class Krylov:
             raise Exhausted("the transient has too many modes")
         self._use(old + len(mix))
         self.basis[old:], self.images[old:] = vectors, mix @ images
-        for gram, own in (
-            (self.masses, form.mass(vectors)),
-            (self.squares, vectors * form.basis.shares),
-        ):
+        weighted = form.mass(vectors), vectors * form.basis.shares
+        for gram, own in zip((self.masses, self.squares), weighted, strict=True):
             gram[old:] = own @ self.basis.T
             gram[:, old:] = gram[old:].T.copy()

@@ -24,6 +24,8 @@ from .settings import SETTINGS
 from .signals import Signals
 from .trials import Trials
 
+LOOSEST = 0.03  # reduction of the error by an iterated solve
+
 
 def initial_state(form: Form, start: Callable[[Array], Array]) -> Array:
     """The function [1, N] that is nearest to `start`, and holds the same heat in every cell."""
@@ -102,7 +104,7 @@ class Modal:
         before, error = np.empty((len(trials.rates), 0)), math.inf
         for count in range(SETTINGS.most_growths):
             # Later functions count for less, so their solves may be less exact.
-            new = space.absorb(residuals, min(max(1 / error, goal) * SETTINGS.inner, 0.03))
+            new = space.absorb(residuals, min(max(1 / error, goal) * SETTINGS.inner, LOOSEST))
             if len(space.basis) == form.active.sum():
                 return 0.0
             parts = np.vstack([parts, new @ ends.T])
@@ -121,12 +123,12 @@ class Modal:
             worst, before = gram.diagonal().argmax(), now
             gain = error / ((error := math.sqrt(abs(gram[worst, worst]))) or 1e-300)
             # The changes to come, over this one. The first change was the whole solution.
-            lag = 1 / min(max(gain - 1, 0.5), 2) if count > 1 else 2
+            lag = max(1 / max(gain - 1 if count > 1 else 0, 1 / SETTINGS.lag), 1 / SETTINGS.lag)
             if error * lag <= 1:
                 break
             # Errors at rates beyond the reach of the shifts fall slowly.
             far = abs(np.log(trials.rates[worst] / shifts)).min() > math.log(SETTINGS.reach)
-            if far and gain < 2 and count > 4 + _price(form) / 2:
+            if far and gain < 2 and count > SETTINGS.patience + _price(form) / 2:
                 shifts.append(trials.rates[worst])
             if count == 1 and not trials.moving:
                 shifts = shifts[:1] + [s for s in shifts[1:] if s > SETTINGS.slow * rates.min()]
@@ -136,7 +138,7 @@ class Modal:
             whole = mix @ trials.signals @ loads - mix @ now @ space.images - stored
             counts = np.cumsum([*map(len, mixes.values())])[:-1]
             residuals = dict(zip(mixes, np.split(whole, counts), strict=True))
-        if error * lag * SETTINGS.modal * SETTINGS.iteration > 1.5:
+        if error * lag * SETTINGS.modal * SETTINGS.iteration > 1:  # more than tol itself
             raise Exhausted("the transient has too many modes")
         return goal * error * lag / 2  # that is at the worst time, and the mean is less
 

@@ -120,15 +120,26 @@ class Settings:
     settling: float = 0.01  # of a window, after which its times must be right
     briefest: float = 1e-5  # of a window; the response to a shorter pulse is right only in the mean
     separation: float = 0.3  # of the accuracy, for the data's patterns: interpolation triples it
+    fullest: float = 0.8  # patterns for each snapshot, beyond which some may be missing
     leverage: float = 6.0  # the weight of a snapshot that marks a time as far from all of them
     most_patterns: int = 250  # in one window; data with more are stepped through
     slab_tail: float = 30.0  # times the accuracy, in a signal's last coefficient, halves its slab
     most_halvings: int = 5  # after which the signals count as too rough
+    trials: tuple[int, int] = (
+        32,
+        3,
+    )  # times that are spread logarithmically; for each moving pattern
     shift_ratio: tuple[float, float] = (20.0, 300.0)  # between Krylov shifts: cheap, and dear
     dear_factor: float = 8.0  # solves, that a dear factorisation costs
     highest_shift: tuple[float, float] = (7.0, 3.0)  # times the shortest time: fine, and coarse
     pace: float = 0.8  # the one shift for data that move, times the width of their slabs
     reach: float = 4.5  # the ratio to a shift of the rates that it serves well
+    patience: int = (
+        4  # growths, and half as many as a factorisation costs solves, before a new shift
+    )
+    lag: float = (
+        2.0  # the most that is believed of the changes to come, over the last; or its inverse
+    )
     modal: float = 15.0  # times `iteration`, for the worst time; the estimate counts what is left
     onset: tuple[float, float] = (1.0, 4.0)  # times the shortest, from which that holds; if moving
     beside_space: float = 0.02  # of the highest degrees, that the modes may miss in any case

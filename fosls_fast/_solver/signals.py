@@ -42,6 +42,7 @@ class Signals(NamedTuple):
     def of(cls, form: Form, survey: Survey, accuracy: float) -> Signals | None:
         """None if the data take too many patterns, or are too rough in time."""
         edges = survey.times
+        # An irrational share of the span, at which nothing is likely to switch.
         base = edges[0] + (edges[-1] - edges[0]) * 0.4142135623730951
         # Of `Data`, f is inside and g and q are on the walls.
         parts = [0] * ("source" in survey.changing) + [1, 2] * bool(survey.changing - {"source"})
@@ -105,10 +106,8 @@ def _patterns(
     times, changes = np.empty(0), np.empty((0, len(w)))
     more = np.r_[survey.snapshots, spread(8 + len(survey.snapshots) // 3)]
     while len(more):
-        times, changes = (
-            np.r_[times, more],
-            np.vstack([changes, w * (_read(form, part, more) - level)]),
-        )
+        times = np.r_[times, more]
+        changes = np.vstack([changes, w * (_read(form, part, more) - level)])
         rows = triangle(changes.T).T
         # A brief and strong pulse must not hide a weak and lasting change.
         norms = np.linalg.norm(rows, axis=1)
@@ -123,7 +122,7 @@ def _patterns(
         inverse: Any = np.linalg.inv(patterns[:, points] / w[points])
         if rank > SETTINGS.most_patterns or len(times) > 2 * SETTINGS.most_patterns:
             return None
-        if rank > 0.8 * len(times):  # a feature that moved unseen makes every snapshot new
+        if rank > SETTINGS.fullest * len(times):  # a feature that moved unseen makes each new
             more = spread(len(times) // 2)
         elif rank > FEW_SHAPES:  # and at a time far from all of them, they have large weights
             nodes = _nodes(survey.times).ravel()

@@ -30,7 +30,7 @@ class Trials:
         powers[:, 0, 1:] -= amplitudes.powers[0, 0, 1:]
         self._changes = changes = Amplitudes(edges - edges[0], powers)
         self.moving, span, self._shortest = count > FEW_SHAPES, changes.edges[-1], shortest
-        times = np.geomspace(SETTINGS.first_instants * shortest, span, 32)
+        times = np.geomspace(SETTINGS.first_instants * shortest, span, SETTINGS.trials[0])
         rates, needed = 2 / times, np.ones(len(times))
         if self.moving:
             later = _along(changes, switches - edges[0])
@@ -92,7 +92,7 @@ def _usual(signals: Amplitudes) -> float:
 def _along(signals: Amplitudes, switches: Array) -> Array:
     """Ascending times at which to try data that move, u's rates then, and how much each counts."""
     edges, widths, usual = signals.edges, np.diff(signals.edges), _usual(signals)
-    steps = np.linspace(0, len(widths), 3 * len(signals) + 1)[1:] - 0.01
+    steps = np.linspace(0, len(widths), SETTINGS.trials[1] * len(signals) + 1)[1:]
     # Where the data rest, u slows down by degrees.
     waits = usual * 2.0 ** np.arange(20)
     rests = (edges[:-1, None] + waits)[waits < widths[:, None] / 4]
