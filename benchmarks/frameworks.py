@@ -3,6 +3,7 @@
     python -m benchmarks.frameworks [iterations]
 
 Both runs start from the same weights, so their losses must agree. Times are the process's own.
+The runs on Burgers' equation are short, so those are the median of five.
 """
 
 import contextlib
@@ -138,10 +139,12 @@ def main():
         "PINA, Poisson, Adam": lambda wrap: pina(wrap, iterations),
     }
     for name, once in runs.items():
-        (plain, slow), (fused, fast) = (
-            once(lambda net: net),
-            once(lambda net: ff.fuse(net, "fused")),
-        )
+        pairs = [
+            (once(lambda net: net), once(lambda net: ff.fuse(net, "fused")))
+            for _ in range(5 if "Burgers" in name else 1)
+        ]
+        pairs.sort(key=lambda pair: pair[0][1] / pair[1][1])
+        (plain, slow), (fused, fast) = pairs[len(pairs) // 2]
         print(f"{name}: {slow:.2f} s, fused {fast:.2f} s ({slow / fast:.2f} times)", end="; ")
         print(f"losses {plain:.5g} and {fused:.5g}", flush=True)
 

@@ -17,7 +17,7 @@ SHAPES = [(3, 20), (5, 40), (4, 50), (4, 64), (3, 80), (6, 96), (4, 128)]
 
 def share(loss, depth, width, dtype):
     net, times = ff.MLP([loss.inputs, *[width] * depth, loss.outputs]).to(dtype), []
-    for _ in range(10):
+    while len(times) < 10 or sum(times) < 0.5:
         net.zero_grad()
         start = time.process_time()
         loss(net).backward()

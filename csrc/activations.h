@@ -5,6 +5,10 @@
 #define FOSLS_INLINE __host__ __device__ __forceinline__
 #define FOSLS_DEVICE __device__ __forceinline__
 #define FOSLS_LAMBDA
+#elif defined(__SANITIZE_ADDRESS__)  // which is slow to compile where all is inlined
+#define FOSLS_INLINE inline
+#define FOSLS_DEVICE inline
+#define FOSLS_LAMBDA
 #else
 #define FOSLS_INLINE inline __attribute__((always_inline))
 #define FOSLS_DEVICE FOSLS_INLINE

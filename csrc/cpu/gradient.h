@@ -11,17 +11,17 @@ template <class T>
 class Gradient {
   static constexpr int L = kLanes<T>;
   // Summing in two stages keeps float32 accurate over millions of points.
-  static constexpr int kTilesPerFlush = 256;
+  static constexpr int kGroupsPerFlush = 256;
 
  public:
-  explicit Gradient(const Network<T>& net) : net_(net), sums_(net.depth) {}
+  explicit Gradient(const Network<T>& net) : net_(net), sums_(net.depth), biases_(net.depth) {}
 
   // `flat` [P] is where the result goes; null takes it from the arena.
   void place(Arena<T>& arena, T* flat) {
     flat_ = flat ? flat : reinterpret_cast<T*>(arena.vectors(ceil_div(net_.parameters, L)));
     for (int l = 0; l < net_.depth; ++l) {
       const Layer<T>& layer = net_.layers[l];
-      if (layer.bias_at >= 0) sums_[l].bias = arena.vectors(layer.outputs);
+      if (layer.bias_at >= 0) biases_[l] = arena.vectors(layer.outputs);
       if (layer.weight_at < 0) continue;
       const int whole = by_vector(layer);
       sums_[l].weight = arena.matrix(layer.outputs, ceil_div(whole, L));
@@ -33,20 +33,14 @@ class Gradient {
 
   // Runs the tile's backward sweep and adds its gradient.
   void add(Tile<T>& tile) {
-    const bool fresh = tiles_ == 0;
-    tile.backward([&](int l, Matrix<T> dz) {
+    const bool fresh = groups_ == 0;
+    for (int l = 0; fresh && l < net_.depth; ++l) {
+      if (biases_[l]) std::fill_n(biases_[l], net_.layers[l].outputs, Vector<T>{});
+    }
+    const auto visit = [&](int l, Matrix<T> dz) {
       const Layer<T>& layer = net_.layers[l];
-      const auto [weight, rest, bias] = sums_[l];
+      const auto [weight, rest] = sums_[l];
       const int out = layer.outputs, whole = by_vector(layer), thin = layer.inputs - whole;
-      if (bias) {
-        if (fresh) std::fill_n(bias, out, Vector<T>{});
-        each_units<T, 4>(out, [&](auto units, int i) FOSLS_LAMBDA {
-          const Stored<T, units.size> sums{{bias + i, 0}},
-              values{{dz[0] + i, dz.stride * tile.streams()}};
-          for (int g = 0; g < tile.groups(); ++g) units += values[g];
-          sums.add(0, units);
-        });
-      }
       if (!weight.data) return;
       if (whole) {
         multiply(weight, dz, tile.entering_transposed(l, whole), out, tile.slabs() * L,
@@ -56,17 +50,18 @@ class Gradient {
         if (fresh) std::fill_n(rest.data, Index(thin) * out, Vector<T>{});
         correlate(rest, dz, tile.entering(l).from(0, whole), out, thin, tile.slabs());
       }
-    });
-    if (++tiles_ == kTilesPerFlush) flush();
+    };
+    tile.backward(visit, biases_.data());
+    if ((groups_ += tile.groups()) >= kGroupsPerFlush) flush();
   }
 
   void flush() {
-    if (std::exchange(tiles_, 0) == 0) return;
+    if (std::exchange(groups_, 0) == 0) return;
     for (int l = 0; l < net_.depth; ++l) {
       const Layer<T>& layer = net_.layers[l];
-      const auto [weight, rest, bias] = sums_[l];
+      const auto [weight, rest] = sums_[l];
       const Index in = layer.inputs, out = layer.outputs, whole = by_vector(layer);
-      if (bias) add_lanes(flat_ + layer.bias_at, bias, out);
+      if (biases_[l]) add_lanes(flat_ + layer.bias_at, biases_[l], out);
       if (!weight.data) continue;
       T* const to = flat_ + layer.weight_at;
       if (!whole) add_lanes(to, rest.data, in * out);
@@ -91,12 +86,12 @@ class Gradient {
 
   struct Sums {
     Matrix<T> weight{}, rest{};
-    Vector<T>* bias = nullptr;
   };
   const Network<T>& net_;
   std::vector<Sums> sums_;
+  std::vector<Vector<T>*> biases_;
   T* flat_ = nullptr;
-  int tiles_ = 0;
+  int groups_ = 0;
 };
 
 // Runs the tile's backward sweep and writes point n's gradient [P] at matrix + n stride.

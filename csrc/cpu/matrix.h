@@ -64,37 +64,38 @@ FOSLS_INLINE void row_blocks(int rows, int slabs, Body&& body) {
 // kBand rows of the left factor stay in the second level while the panels pass.
 constexpr int kDepth = 128, kBand = 256;
 
+// sums = a b, for R rows of a and C slabs of b.
+template <class T, int R, int C>
+FOSLS_INLINE void multiply_block(Vector<T> (&sums)[C][R], Matrix<T> a, Matrix<T> b, int depth) {
+  constexpr int L = kLanes<T>;
+  FOSLS_UNROLL
+  for (int n = 0; n < C * R; ++n) sums[n / R][n % R] = Vector<T>{};
+  const Vector<T>*left = a.data, *right = b.data;
+  const auto step = [&](int k) FOSLS_LAMBDA {
+    Vector<T> factors[C];
+    FOSLS_UNROLL
+    for (int j = 0; j < C; ++j) factors[j] = right[j * b.stride + k];
+    FOSLS_UNROLL
+    for (int i = 0; i < R; ++i) {
+      FOSLS_UNROLL
+      for (int j = 0; j < C; ++j)
+        sums[j][i] += reinterpret_cast<const T*>(left + i)[k] * factors[j];
+    }
+  };
+  for (; depth >= L; depth -= L, left += a.stride, right += L) {
+    _Pragma("GCC unroll 4") for (int k = 0; k < L; ++k) step(k);
+  }
+  for (int k = 0; k < depth; ++k) step(k);
+}
+
 // c (+)= a b on `blocks` blocks, one under another, of R rows by C slabs.
 template <class T, int R, int C>
 struct MultiplyBlocks {
   static void run(Matrix<T> c, Matrix<T> a, Matrix<T> b, int blocks, int depth, bool add) {
-    constexpr int L = kLanes<T>;
     if (R > block_rows(C)) return;  // never asked for
     for (int row = 0; row < blocks * R; row += R) {
       Vector<T> sums[C][R];
-      FOSLS_UNROLL
-      for (int j = 0; j < C; ++j) {
-        FOSLS_UNROLL
-        for (int i = 0; i < R; ++i) sums[j][i] = Vector<T>{};
-      }
-      const Vector<T>* right = b.data;
-      const Vector<T>* slab = a.data + row;
-      const auto step = [&](int k) __attribute__((always_inline)) {
-        Vector<T> factors[C];
-        FOSLS_UNROLL
-        for (int j = 0; j < C; ++j) factors[j] = right[j * b.stride + k];
-        FOSLS_UNROLL
-        for (int i = 0; i < R; ++i) {
-          FOSLS_UNROLL
-          for (int j = 0; j < C; ++j)
-            sums[j][i] += reinterpret_cast<const T*>(slab + i)[k] * factors[j];
-        }
-      };
-      int left_over = depth;
-      for (; left_over >= L; left_over -= L, slab += a.stride, right += L) {
-        _Pragma("GCC unroll 4") for (int k = 0; k < L; ++k) step(k);
-      }
-      for (int k = 0; k < left_over; ++k) step(k);
+      multiply_block(sums, a.from(0, row), b, depth);
       FOSLS_UNROLL
       for (int j = 0; j < C; ++j) {
         Vector<T>* const out = opaque(c[j] + row);

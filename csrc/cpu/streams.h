@@ -92,7 +92,7 @@ struct Held {
 // The streams of any seeds. Several units at once repay the loops over them.
 template <class T>
 struct AnyShape {
-  static constexpr int kUnits = kRegisters / 8;
+  static constexpr int kUnits = kRegisters / 8, kCount = 0;  // which is not known
   template <int U>
   using Jet = Stored<T, U>;
 
@@ -126,7 +126,7 @@ struct FixedShape {
   template <int U>
   using Jet = Held<T, U, kCount>;
 
-  Vector<T> coefficients[Q + 1];
+  Vector<T> coefficients[Q + 1] = {};
 
   FOSLS_INLINE FixedShape(const Seeds<T>&, const Vector<T>* given) {
     FOSLS_UNROLL
@@ -194,32 +194,6 @@ void activate_streams(const Kept<T>& layer, Matrix<T> gradient, int width, const
     result.flush(kBack ? 0 : 1);
   });
 }
-
-// The routines for one activation and one kind of seeds.
-template <class T>
-struct Routines {
-  decltype(&activate_values<Activation::tanh, T>) values;
-  decltype(&activate_streams<false, 0, AnyShape<T>, T>) forward, backward;
-
-  Routines() = default;
-
-  Routines(Activation activation, const Seeds<T>& seeds) {
-    dispatch(activation, [&](auto kind) {
-      values = activate_values<kind.value, T>;
-      first_fit<kept_slopes(kind.value), FixedShape<T, 0, 0>, FixedShape<T, 1, 0>,
-                FixedShape<T, 2, 0>, FixedShape<T, 3, 0>, FixedShape<T, 1, 1>, FixedShape<T, 2, 1>,
-                FixedShape<T, 2, 2>, FixedShape<T, 3, 3>>(seeds);
-    });
-  }
-
- private:
-  template <int kSlopes, class Shape = AnyShape<T>, class... Others>
-  void first_fit(const Seeds<T>& seeds) {
-    if (!Shape::fits(seeds)) return first_fit<kSlopes, Others...>(seeds);
-    forward = activate_streams<false, kSlopes, Shape, T>;
-    backward = activate_streams<true, kSlopes, Shape, T>;
-  }
-};
 
 }  // namespace
 }  // namespace fosls

@@ -7,8 +7,8 @@
 
 #include <vector>
 
+#include "layer.h"
 #include "runtime.h"
-#include "streams.h"
 
 namespace fosls {
 namespace {
@@ -135,8 +135,8 @@ class Tile {
   }
 
   void forward(const Seeds<T>& seeds, Range points) {
-    for (int l = 0; seeds_ != &seeds && l < net_.depth; ++l) {
-      routines_[l] = Routines<T>(net_.layers[l].activation, seeds);
+    for (int l = 0; seeds_ != &seeds && l + 1 < net_.depth; ++l) {
+      routines_[l] = Routines<T>(net_.layers[l], net_.layers[l + 1].outputs, seeds);
     }
     seeds_ = &seeds;
     start_ = points.begin;
@@ -153,6 +153,14 @@ class Tile {
     for (int l = 0; l < net_.depth; ++l) {
       const Layer<T>& layer = net_.layers[l];
       const Matrix<T> z = kept_[l].z, h = kept_[l].h;
+      if (const auto whole = routines_[l].whole) {
+        for (int g = 0, slab = 0; g < groups_; ++g, slab += streams()) {
+          const Factors<T> factors{weights_.packed[l].forward, entering(l).from(slab, 0),
+                                   layer.outputs, layer.inputs};
+          whole(h.from(slab, 0), factors, layer.bias, nullptr, h, seeds, coefficients(g));
+        }
+        continue;
+      }
       const bool linear = layer.activation == Activation::none;
       const auto finish = [&](int g, int slab) {
         if (!linear) {
@@ -169,20 +177,36 @@ class Tile {
   }
 
   // Calls visit(l, dz) with the gradient in each layer's pre-activations, from the last down.
+  // Adds its value stream to `biases[l]`, where there are any.
   template <class Visit>
-  void backward(Visit&& visit) {
+  void backward(Visit&& visit, V* const* biases = nullptr) {
     Matrix<T> dz = kept_.back().z;
+    const auto sums = [&](int l) { return biases ? biases[l] : nullptr; };
+    const auto add_values = [&](int l, const V* values) {
+      V* const to = sums(l);
+      for (int i = 0, width = to ? net_.layers[l].outputs : 0; i < width; ++i) to[i] += values[i];
+    };
+    for (int g = 0; g < groups_; ++g) add_values(net_.depth - 1, cotangent(g));
     for (int l = net_.depth - 1; l >= 0; --l) {
       visit(l, dz);
       if (!weights_.passes_back(l)) return;
       const int width = net_.layers[l].inputs;
       const Matrix<T> d = l ? scratch_[l % 2] : input_;
-      apply(d, weights_.packed[l].transposed, dz, width, net_.layers[l].outputs,
-            [&](int g, int slab) {
-              if (l == 0) return;
-              routines_[l - 1].backward(kept(l - 1, g), d.from(slab, 0), width, *seeds_,
-                                        coefficients(g));
-            });
+      const Matrix<T> weight = weights_.packed[l].transposed;
+      const int depth = net_.layers[l].outputs;
+      if (const auto whole = l ? routines_[l - 1].whole_back : nullptr) {
+        for (int g = 0, slab = 0; g < groups_; ++g, slab += streams()) {
+          whole(d.from(slab, 0), {weight, dz.from(slab, 0), width, depth}, nullptr, sums(l - 1),
+                kept(l - 1, g).h, *seeds_, coefficients(g));
+        }
+      } else {
+        apply(d, weight, dz, width, depth, [&](int g, int slab) {
+          if (l == 0) return;
+          routines_[l - 1].backward(kept(l - 1, g), d.from(slab, 0), width, *seeds_,
+                                    coefficients(g));
+          add_values(l - 1, d[slab]);
+        });
+      }
       dz = d;
     }
   }

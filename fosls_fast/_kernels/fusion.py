@@ -25,7 +25,7 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 FRAMES = 12  # of the call stack, which tell the calls for the interior from those for a boundary
 MOST_SITES = 1024
 
-FEW = 1024  # numbers in points that need no gradient, below which torch alone is quicker
+FEW = 2e6  # points times weights, below which torch is quicker if the points need no gradient
 # A stream is carried for each input, whereas reverse mode makes a pass for each call of `grad`,
 # which costs as much as about five streams. So with many inputs those calls are counted first.
 MANY_INPUTS, STREAMS_A_PASS = 8, 5
@@ -105,7 +105,7 @@ def _call(owner: Any, forward: Callable[..., Any], backend: str, args: Any, kwar
             out = forward(*args, **kwargs)  # whose own errors come first
         complain(None if notes.widest else trace, backend, like)
         return out
-    notes.traced, x = True, call.matrices[0]
+    notes.weights, x = notes.weights or sum([t.numel() for t in trace.uniforms]), call.matrices[0]
     if notes.spares(call):  # now that it is known to take no derivatives itself
         return forward(*args, **kwargs)
 
@@ -189,7 +189,7 @@ class _Notes:
 
     widest: int = 0  # for a part of another model: the most inputs with which it is fused
     refused: Any = ...  # the mode in which it could not be traced, and is not tried again
-    traced: bool = False
+    weights: int = 0  # their number, once it has been traced
     parts: list[tuple[dict[str, Any], str, nn.Module, nn.Module]] | None = None
     leading: dict[Any, int] = field(default_factory=dict)  # by the shapes of its arguments
     passes: dict[int, _Passes] = field(default_factory=dict)  # by the place that calls
@@ -199,7 +199,8 @@ class _Notes:
         # A checkpoint runs a part again in the backward pass, when it is no longer fused.
         if self.widest and (_columns(call) > self.widest or _saved_tensor_hooks(False)):
             return True
-        few = self.traced and call.tensors[0].numel() < FEW and call.tensors[0].is_cpu
+        first = call.tensors[0]
+        few = first.is_cpu and 0 < self.weights * first.shape[:-1].numel() < FEW and first.ndim > 1
         return few and not any([x.requires_grad for x in call.tensors])
 
 

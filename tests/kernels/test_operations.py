@@ -10,6 +10,7 @@ from fosls_fast._kernels import (
     MLP,
     Batch,
     Seeds,
+    backend,
     cholesky,
     gram,
     jacobian,
@@ -86,6 +87,21 @@ def test_many_random_shapes(seed, dtype, engine):
 )
 def test_extreme_shapes(widths, dtype, engine):
     check(shaped_case(widths, 35), dtype, engine)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "sin", "silu"])
+@pytest.mark.parametrize(
+    ("first", "squares"), [(1, 0), (2, 0), (3, 0), (1, 1), (2, 1), (2, 2), (3, 3)]
+)
+@pytest.mark.parametrize("engine", backend.INSTRUCTION_SETS, indirect=True)
+def test_streams_that_have_routines_of_their_own(first, squares, activation, engine):
+    """Between them, the widths take blocks of every size."""
+    case = shaped_case(
+        [2, 15, 20, 9, 11, 2], 19, activation, first=first, second=int(squares > 0), terms=squares
+    )
+    products = tuple((1 + first, s, s) for s in range(1, 1 + squares))
+    case.batch = replace(case.batch, seeds=replace(case.batch.seeds, products=products))
+    check(case, (torch.float32, torch.float64)[(first + squares) % 2], engine)
 
 
 def test_no_points(dtype, engine):
