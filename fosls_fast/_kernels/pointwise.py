@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -38,6 +39,14 @@ class Pointwise:
         other = copy.copy(self)
         other.inputs = list(map(some, self.inputs))
         other.trace = self.trace and self.trace.at(list(map(some, self.trace.inputs)))
+        return other
+
+    def on(self, inputs: list[Tensor]) -> Pointwise:
+        """The same for other inputs, if it has gathered no more."""
+        if all(map(operator.is_, inputs, self.inputs)):
+            return self
+        other = copy.copy(self)
+        other.inputs, other.trace = inputs, self.trace and self.trace.at(inputs)
         return other
 
     def rows(self) -> Tensor:

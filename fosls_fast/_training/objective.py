@@ -61,14 +61,17 @@ class Objective:
         """The objective, differentiable in all that it reads."""
         subject = Subject.of(net, self.widths)
         weighing = self._weigh(subject.place)
-        parts = [
-            (evaluator.squares(subject, None, weights), weights)
-            for evaluator, weights in zip(self._evaluators, weighing.weights, strict=True)
-            if not (subject.layers and isinstance(evaluator, Linear))
-        ]
-        others = []
-        if subject.layers and weighing.linear:
-            others.append(loss_and_gradient(subject.layers, weighing.batches(), self.backend))
+        parts, batches = [], [*weighing.batches()] if subject.layers and weighing.linear else []
+        for evaluator, weights in zip(self._evaluators, weighing.weights, strict=True):
+            if isinstance(evaluator, User) and (batch := evaluator.batch(subject, weights)):
+                batches.append(batch)
+            elif not (subject.layers and isinstance(evaluator, Linear)):
+                parts.append((evaluator.squares(subject, None, weights), weights))
+        others = (
+            [loss_and_gradient(subject.layers, batches, self.backend)]
+            if subject.layers and batches
+            else []
+        )
         total = _add(parts, *others)
         if self._nonlinear and total.is_cpu and not transform() and total.isnan():
             for evaluator in self._nonlinear:

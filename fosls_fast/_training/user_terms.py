@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from .._kernels import Jet, Layers, LazyJet, Pointwise, jet
+from .._kernels import Batch, Jet, Layers, LazyJet, Pointwise, jet
 from .._kernels.backend import transform
 from .._kernels.jets import Axes
 from .._kernels.nested import dense_jacobian, gradients, leaves, variable
@@ -46,6 +47,15 @@ def misshapen(label: str, shape: list[int], points: int) -> ValueError:
     )
 
 
+@dataclass
+class _Affine:
+    last: object  # the trace that it comes from
+    batch: Batch | None
+    data: Tensor | None  # as they were then
+    weights: Tensor | None = None
+    weighted: Batch | None = None
+
+
 class User:
     """The residual is traced with its networks into one pass of the kernels, if it can be.
 
@@ -61,6 +71,7 @@ class User:
         self._data: tuple[object, Tensor] | None = None
         self._untraced: object = None  # the network with which the residual could not be traced
         self._last: tuple[object, Callable[[], bool], Pointwise] | None = None
+        self._affine: _Affine | None = None
         self._calls = self._way = 0
         self._read: list[tuple[int, Axes]] = []
 
@@ -102,9 +113,13 @@ class User:
 
         inputs = [*groups, *self._given(subject.place)]
         # The last trace holds these tensors, so their ids are not used again.
-        state = isinstance(model, Layers) and (model.codes, *map(id, [*model.paired, *inputs]))
+        state = isinstance(model, Layers) and (
+            *map(id, [*model.paired, *groups]),
+            model.codes,
+            inputs[-1].shape,
+        )
         if self._last and state == self._last[0] and self._last[1]():
-            pointwise = self._last[2]
+            pointwise = self._last[2].on(inputs)
         else:
             # The trace is checked at all the points, since the function may have counted them.
             pointwise, self._last = Pointwise(rows, inputs, self.backend), None
@@ -192,6 +207,39 @@ class User:
         if traced := self._traced(subject, index):
             return [traced]
         return self._own(self._by_torch(subject)[0], index).square().sum() * weights.reshape(())
+
+    def batch(self, subject: Subject, weights: Tensor) -> Batch | None:
+        """The weighted rows as the library's are, if they are affine and read nothing that changed.
+
+        A GPU's weights change in place, and looking at its data would wait for it.
+        """
+        data, last = self.term.data, self._last
+        if self._affine and self._affine.last is last and not self._affine.batch:
+            return None
+        if not (last and subject.layers and weights.is_cpu) or (
+            data is not None and data.requires_grad
+        ):
+            return None
+        traced = self._traced(subject, None)
+        if not traced or not traced.trace or self._last is not last:
+            return None
+        if self._affine is None or self._affine.last is not last:
+            with lasting():
+                plain = len(traced.trace.uniforms) == len(subject.layers.tensors) + 1  # the factor
+                batch = traced.trace.batch(subject.layers) if plain and self.share else None
+                self._affine = _Affine(last, batch, None if data is None else data.clone())
+        affine = self._affine
+        if (
+            affine.batch
+            and data is not None
+            and affine.data is not None
+            and not data.equal(affine.data)
+        ):
+            affine.batch = None
+        if affine.batch and affine.weights is not weights:
+            with lasting():
+                affine.weights, affine.weighted = weights, affine.batch.times(weights.sqrt())
+        return affine.batch and affine.weighted
 
     @torch.enable_grad()
     def jacobian(

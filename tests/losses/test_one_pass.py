@@ -171,3 +171,29 @@ def test_a_residual_is_traced_again_unless_it_cannot_have_changed(kind, net_for,
         torch.testing.assert_close(loss(net), net(X).square().mean())
     change()
     torch.testing.assert_close(loss(net), (net(X) - 1).square().mean())
+
+
+@pytest.mark.parametrize(
+    ("affine", "reaction"),
+    [
+        (True, lambda u: 3 * u - 1),
+        (False, lambda u: u * u),
+        (False, lambda u: u + u.floor()),
+        (False, lambda u: u + u.detach()),
+        (False, lambda u: u.clamp(max=1e12)),
+    ],
+)
+def test_affine_rows_are_built_once_and_follow_all_changes(affine, reaction, net_for, grad, agree):
+    def pde(x, j, f):
+        return torch.cat([j.d(1) - x[:, :1] * j.d(0, 0) + reaction(j.value), j.d(0) - f], 1)
+
+    source = X[:, :1].cos().float()
+    loss = ff.ResidualLoss({"r": ff.Residual(pde, X, data=source)})
+    net, x = net_for(loss), X.clone().requires_grad_()
+    for step in range(5):
+        loss.weights["r"] = 1 + step // 2
+        source.data += step == 3
+        u_x, u_t = grad(u := net(x), x).split(1, 1)
+        rows = [u_t - x[:, :1] * grad(u_x, x)[:, :1] + reaction(u), u_x - source]
+        agree(loss, net, {"r": torch.cat(rows, 1).square().sum(1).mean()}, loss.weights, 1e-12)
+        assert ("LossAndGradient" in loss(net).grad_fn.name()) == (affine and step < 3)

@@ -95,11 +95,6 @@ def _around(
 
     seeds = [spread(seed, parts.inputs) for seed in parts.seeds]
     arrays = [seeds, found[1], parts.coefficients]
-    before = [
-        Sink((node,), i * node.width, output)
-        for output, nodes in enumerate(arrays)
-        for i, node in enumerate(nodes)
-    ]
     starts = [0, *accumulate(sink.size for sink in extras)]
     after = [
         sink._replace(nodes=(MASK * columns(slot, start, sink.size),))
@@ -114,13 +109,22 @@ def _around(
     own = [(offsets[i], sizes[i]) for i in parts.slots if offsets[i] >= 0]
     return AroundPerceptron(
         parts,
-        ops.Program(schedule(before)),
+        ops.Program(schedule(side_by_side(arrays))),
         ops.Program(found[0]),
         ops.Program(schedule(after)) if after else None,
         widths,
         [offsets[i] >= 0 for i in parts.slots],
         _runs([*own, (loss.offset, 1)] if loss else own),
     )
+
+
+def side_by_side(arrays: Sequence[Sequence[Node]]) -> list[Sink]:
+    """An output for each list of nodes of one width."""
+    return [
+        Sink((node,), i * node.width, output)
+        for output, nodes in enumerate(arrays)
+        for i, node in enumerate(nodes)
+    ]
 
 
 def _runs(pieces: list[tuple[int, int]]) -> list[tuple[slice, slice]]:

@@ -13,7 +13,7 @@ from ..cuda import MOST_LAYERS, MOST_STREAMS
 from ..network import activation_code
 from . import calculus
 from .calculus import Operator, Stream
-from .graph import MASK, ONE, Node, add_all, columns, make, ordered, part, rebuild, rewrite
+from .graph import MASK, ONE, ZERO, Node, add_all, columns, make, ordered, part, rebuild, rewrite
 from .schedule import Code, formula, primitive
 
 MOST_THIN = 16  # inputs and outputs, whose layers get no tensor cores in those kernels
@@ -108,6 +108,21 @@ def split(
     ):
         return None
     return Split(slots, codes, h.width, plan, seeds, coefficients, rows)
+
+
+def affine(rows: Sequence[Node], slot: int, size: int) -> tuple[list[Node], list[Node]] | None:
+    """A and b, if the rows are A·input - b for the `size` numbers of the input in `slot`."""
+    jet = [make("input", data=(slot, 0, i)) for i in range(size)]
+    varying = set(jet)
+    for node in ordered(rows):
+        if moving := [arg for arg in node.args if arg in varying]:
+            varying.add(node)
+            linear = node.op in ("add", "scale", "slice", "concat", "spread", "total")
+            if not linear and (node.op != "multiply" or len(moving) > 1):
+                return None
+    slopes = [calculus.reverse([(row, ONE)], set(), {slot}).leaves for row in rows]
+    at_zero = rewrite(rows, lambda node, args: ZERO if node in jet else rebuild(node, args))
+    return [slope.get(node, ZERO) for slope in slopes for node in jet], [-row for row in at_zero]
 
 
 def between(roots: Sequence[Node], slot: int, size: int) -> tuple[Code, list[Node]] | None:

@@ -15,14 +15,15 @@ import torch
 from torch import Tensor
 
 from .. import backend, ops
+from ..batch import Batch, Seeds
 from ..jets import Axes
 from ..nested import as_columns
 from ..network import Layers
 from ..network import perceptron as by_layers
-from . import recording, reference
+from . import perceptron, recording, reference
 from .calculus import derivative, differentiate, reverse
-from .descent import Goal, Offsets, gradient, plan, sinks_of
-from .graph import MASK, ONE, Node, add_all, make, ordered
+from .descent import Goal, Offsets, gradient, plan, side_by_side, sinks_of
+from .graph import MASK, ONE, Node, add_all, make, ordered, spread
 from .lowering import Gather, lower
 from .recording import Recorder, StandIn, Subgraph, Untraceable, as_matrix
 from .schedule import Sink, primitive, schedule
@@ -265,6 +266,26 @@ class Trace:
         slopes, r = like.new_empty(points, self.width * count), like.new_empty(points, self.width)
         self._program("tangent", sinks).run(self.uniforms, self.inputs, [slopes, r])
         return r, slopes.view(points, self.width, count)
+
+    def batch(self, layers: Layers) -> Batch | None:
+        """The outputs as rows of these `layers`, if they are affine in their jet."""
+        sizes, slot, like = [t.numel() for t in self.uniforms], len(self.inputs), self.inputs[0]
+        parts = perceptron.split(self.graph.outputs, sizes, (), slot)
+        if not parts or [id(self.uniforms[i]) for i in parts.slots] != [*map(id, layers.tensors)]:
+            return None
+        count, outputs = len(parts.seeds), layers.outputs
+        if not (rows := perceptron.affine(parts.rows, slot, count * outputs)):
+            return None
+        arrays = [[spread(seed, parts.inputs) for seed in parts.seeds], *rows, parts.coefficients]
+        if any(n.op == "uniform" and n.data[0] in parts.slots for a in arrays for n in ordered(a)):
+            return None
+        made = [like.new_empty(len(like), sum(node.width for node in nodes)) for nodes in arrays]
+        program = self._program("batch", lambda: side_by_side(arrays))
+        program.run(self.uniforms, self.inputs, made[: 3 + bool(parts.coefficients)])
+        (streams, a, b, factors), (first, _, *plan) = made, parts.plan
+        products = tuple(zip(plan[::3], plan[1::3], plan[2::3], strict=True))
+        seeds = Seeds(streams.unflatten(1, (count, -1)), first, products, factors)
+        return Batch(seeds, a.unflatten(1, (-1, count, outputs)), b)
 
     def at(self, inputs: list[Tensor]) -> Trace:
         """The same on other inputs."""
