@@ -68,7 +68,9 @@ def test_cost(call, kind, points, benchmark):
     torch.manual_seed(0)
     net = ff.MLP([loss.inputs, 16, 16, 16, loss.outputs])
     benchmark.group = call
-    benchmark.pedantic(CALLS[call], (loss, net), rounds=21 if call in ("step", "terms") else 3)
+    benchmark.pedantic(
+        CALLS[call], (loss, net), rounds=21 if call in ("resample", "step", "terms") else 3
+    )
 
 
 def test_pretrain(benchmark):

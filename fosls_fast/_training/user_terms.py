@@ -118,7 +118,8 @@ class User:
             model.codes,
             inputs[-1].shape,
         )
-        if self._last and state == self._last[0] and self._last[1]():
+        known = self._last and state == self._last[0] and not torch.compiler.is_compiling()
+        if self._last and known and self._last[1]():
             pointwise = self._last[2].on(inputs)
         else:
             # The trace is checked at all the points, since the function may have counted them.

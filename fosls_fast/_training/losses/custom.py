@@ -31,7 +31,7 @@ class Residual:
 
     Args:
         function: torch code from points x [N, D] and the network's `Jet` there to rows [N] or
-            [N, R]. It is called at every step, and every tensor that it reads gets its gradient.
+            [N, R]. It may read values that change, and every tensor in it gets its gradient.
         points: [N, D], or a function from a seed to such points, which `resample` calls again.
             For a tuple of such arrays, the function takes the tuple as x and a jet for each.
         second: the pairs of axes whose second derivatives fill `jet.second`.
