@@ -136,14 +136,17 @@ def _trace(call: FlatCall, notes: _Notes, like: Tensor | None, backend: str) -> 
         return call.trace(notes.leading[shapes], like, backend)
     if len(notes.leading) > MOST_SITES:
         notes.leading.clear()
-    more = range(max(2, len(first) - 1), len(first) + 1) if grid or len(first) > 2 else ()
-    for axes in (*more, 1):
+    # A sequence of points is never taken for one point, as attention would be slow to compile.
+    choices = (len(first) - 1, len(first)) if len(first) > 2 else (2, 1) if grid else (1,)
+    reasons = {}
+    for axes in choices:
         if isinstance(trace := call.trace(axes, like, backend), Trace):
             if call.agrees():
                 notes.leading[shapes] = axes
                 return trace
             trace = "treats a plain matrix of points otherwise than its own arguments"
-    return trace
+        reasons[axes] = trace
+    return reasons[min(choices)]
 
 
 @contextmanager

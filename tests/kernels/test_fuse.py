@@ -280,13 +280,18 @@ def draw(*shape):
     [
         ((3, 5, 1), lambda net, x, t: net(torch.cat([x, t], -1))),
         ((6, 9), lambda net, x, t: net(torch.stack([x, t], -1)).squeeze(-1)),
-        ((3, 2, 1), lambda net, x, t: net(torch.cat([x, t], -1)).cumsum(1)),  # three points
         ((9, 1), lambda net, x, t: net(torch.cat([x, t], 1) * torch.ones(1, 2).repeat(len(x), 1))),
     ],
 )
 def test_points_of_any_shape(shape, body, passes):
     compare(Variant(body), heat, draw(*shape), draw(*shape))
     assert passes
+
+
+def test_a_model_that_mixes_a_sequence_of_points_is_not_flattened(passes):
+    net = Variant(lambda net, x, t: net(torch.cat([x, t], -1)).cumsum(1))
+    with pytest.warns(UserWarning, match="mixes points"):
+        compare(net, heat, draw(3, 2, 1), draw(3, 2, 1))
 
 
 def test_arguments_that_need_no_gradient_get_no_streams(passes):
