@@ -16,11 +16,13 @@ from .._problems.geometry import Sector
 from .._problems.geometry.records import Array
 from .._problems.geometry.ridges import Site, ridges
 from .._problems.geometry.rules import groups
+from .._problems.measured import Gridded
 from .._problems.problems import Problem
 from .exponents import Wedge, exponents
 
 MOST_ANALYSED = 256  # sites; among more, only those between unlike materials are looked into
 HAIR = 1e-6  # of the domain; breaks in data that are nearer than this are one
+CHEQUERED = 25.0  # a contrast that gives a chequerboard the exponent 1/4
 UNLIKE = 10.0  # the least contrast at which materials can make an exponent below about 0.4
 
 
@@ -50,6 +52,7 @@ class Corners:
         )
         self.sites = [Site(*vertex, np.eye(2), None, 0.0) for vertex in layout.vertices]
         self.sites += ridges(layout)
+        self.sites += self._between_pixels()
         fixed_sites = len(self.sites)
         self.sites += self._on_walls(breaks)
         self.of_data = np.arange(len(self.sites)) >= fixed_sites
@@ -84,6 +87,31 @@ class Corners:
             lowest = (chain.exponents.real.min(initial=4.0) for chain in self.chains[i])
             self.least[i] = min(lowest, default=1.0)
         self._find_jumps(ends)
+
+    def _between_pixels(self) -> Iterator[Site]:
+        """In the plane, where two cells of a gridded Λ that conduct far better meet at a corner.
+
+        Heat crosses such a point, which no polynomial shows. `reach` is the room round it.
+        """
+        layout = self.problem.layout
+        for region, medium in enumerate(self.problem.media):
+            grid = medium.conductivity
+            if not isinstance(grid, Gridded) or grid.method not in ("nearest", "cells"):
+                continue
+            if not grid.values.ndim == len(grid.lo) == self.problem.dimension == 2:
+                continue
+            k, edges = grid.values, grid.edges()
+            rising, falling = np.array([[k[:-1, :-1], k[1:, 1:]], [k[1:, :-1], k[:-1, 1:]]])
+            rooms = [0.45 * np.minimum(sizes[1:], sizes[:-1]) for sizes in map(np.diff, edges)]
+            sectors = [
+                Sector(n * np.pi / 2, (n + 1) * np.pi / 2, region, None, None) for n in range(4)
+            ]
+            for one, other in (rising, falling), (falling, rising):
+                for i, j in np.argwhere(one.min(0) > CHEQUERED * other.max(0)):
+                    point = np.array([edges[0][i + 1], edges[1][j + 1]])
+                    inside = layout.label(point[None])[0] == region
+                    if inside and layout.clearance(point) > HAIR * self._size:
+                        yield Site(point, sectors, np.eye(2), None, min(rooms[0][i], rooms[1][j]))
 
     def _on_walls(self, breaks: Array) -> Iterator[Site]:
         """Sites for boxes [K, 2, d] that are points or, in space, edges."""

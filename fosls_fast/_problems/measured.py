@@ -117,13 +117,16 @@ class Gridded(Measured):
         self.values = data
         self._spline, self.knots = _spline(grid, data, method)
 
-    def steps(self) -> Array:
-        """For values that are constant in patches, the flat boxes [F, 2, d] where they jump."""
+    def edges(self) -> list[Array]:
+        """The knots along each axis, with its two ends."""
         assert self.knots is not None
-        d, faces = len(self.knots), []
-        edges = [
+        return [
             np.r_[a, knots, b] for a, knots, b in zip(self.lo, self.knots, self.hi, strict=True)
         ]
+
+    def steps(self) -> Array:
+        """For values that are constant in patches, the flat boxes [F, 2, d] where they jump."""
+        edges, d, faces = self.edges(), len(self.lo), []
         for axis in range(d):
             changes = np.diff(self.values, axis=axis) != 0
             changes = changes.any(tuple(range(d, changes.ndim)))

@@ -147,11 +147,12 @@ class Form:
         basis, law, regions = self.basis, self.coefficients.law, self.basis.space.mesh.materials
         cells = [table.cells for table in (basis.inside, basis.near, basis.far)]
         if self.uniform.all():
-            values = Sampled(law, regions, lambda: basis.inside.x[basis.last_points])()
+            x = basis.inside.x[basis.inside.firsts[np.argsort(basis.inside.owners)]]
+            values = Sampled(law, regions, lambda: x)()
             return lambda: np.hstack([values.take(own, 1) for own in cells])
         step = 4 * self.problem.layout.tol * basis.normals.T
-        x = basis.inside.x, basis.near.x - step, basis.far.x + step[: len(basis.far.w)]
-        return Sampled(law, regions[np.concatenate(cells)], lambda: np.concatenate(x))
+        points = basis.inside.x, basis.near.x - step, basis.far.x + step[: len(basis.far.w)]
+        return Sampled(law, regions[np.concatenate(cells)], lambda: np.concatenate(points))
 
     def conduction(
         self, t: float | None, jets: Jets | None, like: Conduction | None = None

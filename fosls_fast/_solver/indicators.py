@@ -97,10 +97,9 @@ def jump_errors(solution: Approximation, z: Array) -> Array:
     if basis.space.dimension == 1 or not len(faces.areas):
         return np.zeros(count)
     least = stiffness.tensors.values[:, basis.last_points].min(0)[faces.cells].min(0)
-    penalties = np.concatenate(
-        [stiffness.penalty(0.0)[basis.far.firsts[:-1]], stiffness.weights[0]]
-    )
-    errors = SETTINGS.unseen * least / np.maximum(faces.widths, faces.depths.min(0)) - penalties
+    penalties = np.append(stiffness.penalty(0.0)[basis.far.firsts[:-1]], stiffness.weights[0])
+    closing = least / np.maximum(faces.widths, faces.depths.min(0))
+    errors = SETTINGS.unseen * (closing - penalties / 2)
     both = np.vstack([solution.functions, z])
     units = abs(both).max(1, keepdims=True).clip(1e-300)
     errors = errors.clip(0) * (units * stiffness.jumps(basis, both / units)[0] ** 0.5).prod(0)

@@ -77,7 +77,7 @@ class Settings:
     peak: float = 30.0  # the error at a point, over its RMS, that is no proof of a wrong value
     ringing: float = 0.01  # of the change since t = 0; a larger gap marks an unresolved layer
     missed_heat: float = 3.0  # the weight of quadrature errors, which spoil every outflow alike
-    unseen: float = 3.0  # the energy of closing a jump on a tiny face, over its plain scaling
+    unseen: float = 12.0  # the error from a jump on a tiny face, over its plain scaling
     thin: float = 1e-3  # of a neighbour's depth; a thinner cell has to keep up with that one
     straddling: float = 1e-3  # the quadrature error in the mean of log Λ that marks a jump
     luck: float = 6.0  # standard deviations of the quadrature errors that are allowed for

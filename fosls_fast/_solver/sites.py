@@ -59,6 +59,7 @@ class Sites:
             spectra = np.linalg.eigvalsh([w.conductivity for chain in chains for w in chain.wedges])
             mild = (spectra[:, 1] < SETTINGS.enriched_anisotropy * spectra[:, 0]).all()
             room = 0.7 * self.layout.clearance(site.point)  # so that the diagonal fits too
+            room = min(room, site.reach or room)
             if mild and len(spectra) == len(site.sectors) and room > 1e4 * self.layout.tol:
                 found[i] = room
         return found

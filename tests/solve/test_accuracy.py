@@ -73,6 +73,15 @@ def test_strong_anisotropy_keeps_the_maximum_principle():
     assert u.min() >= -1e-3 and u.max() <= 1 + 1e-3
 
 
+@pytest.mark.parametrize("contrast", [30, 1e3])
+def test_pixels_that_touch_at_a_corner_conduct_as_a_chequerboard_does(contrast):
+    """By Keller's duality, its conductivity is the geometric mean of the two."""
+    law = ff.Gridded([[0, 0.5, 1]] * 2, [[contrast, 1], [1, contrast]], "cells")
+    walls = {"xmin": ff.Dirichlet(1), "xmax": ff.Dirichlet(0), "rest": ff.Neumann(0)}
+    solution = ff.solve(ff.Diffusion(SQUARE, law, boundary=walls), 1e-3, max_seconds=PATIENCE)
+    assert solution.outflow("xmax") == pytest.approx(math.sqrt(contrast), rel=1e-3)
+
+
 def test_the_top_degree_does_not_ring_where_the_trace_bound_is_sharp():
     case = random_case(169)[1]  # a jump across an axis, on which u is nearly a function of x alone
     assert error(ff.solve(case.problem, case.tol), case) <= case.tol
