@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -89,29 +90,45 @@ class Corners:
         self._find_jumps(ends)
 
     def _between_pixels(self) -> Iterator[Site]:
-        """In the plane, where two cells of a gridded Λ that conduct far better meet at a corner.
+        """Where two cells of a gridded Λ that conduct far better meet at a corner or an edge.
 
-        Heat crosses such a point, which no polynomial shows. `reach` is the room round it.
+        Heat crosses there, which no polynomial shows. In the plane, `reach` is the room round it.
         """
-        layout = self.problem.layout
+        layout, d = self.problem.layout, self.problem.dimension
         for region, medium in enumerate(self.problem.media):
             grid = medium.conductivity
             if not isinstance(grid, Gridded) or grid.method not in ("nearest", "cells"):
                 continue
-            if not grid.values.ndim == len(grid.lo) == self.problem.dimension == 2:
+            if not grid.values.ndim == len(grid.lo) == d > 1:
                 continue
-            k, edges = grid.values, grid.edges()
-            rising, falling = np.array([[k[:-1, :-1], k[1:, 1:]], [k[1:, :-1], k[:-1, 1:]]])
-            rooms = [0.45 * np.minimum(sizes[1:], sizes[:-1]) for sizes in map(np.diff, edges)]
-            sectors = [
-                Sector(n * np.pi / 2, (n + 1) * np.pi / 2, region, None, None) for n in range(4)
-            ]
-            for one, other in (rising, falling), (falling, rising):
-                for i, j in np.argwhere(one.min(0) > CHEQUERED * other.max(0)):
-                    point = np.array([edges[0][i + 1], edges[1][j + 1]])
-                    inside = layout.label(point[None])[0] == region
-                    if inside and layout.clearance(point) > HAIR * self._size:
-                        yield Site(point, sectors, np.eye(2), None, min(rooms[0][i], rooms[1][j]))
+            edges, turns = grid.edges(), np.pi / 2 * np.arange(5)
+            sectors = [Sector(a, b, region, None, None) for a, b in itertools.pairwise(turns)]
+            for axis in range(3) if d == 3 else [None]:
+                across = [0, 1] if axis is None else [(axis + 1) % 3, (axis + 2) % 3]
+                k = np.moveaxis(grid.values, across, [0, 1])
+                pairs = np.array([[k[:-1, :-1], k[1:, 1:]], [k[1:, :-1], k[:-1, 1:]]])
+                chequered = (pairs.min(1) > CHEQUERED * pairs[::-1].max(1)).any(0)
+                index = np.argwhere(np.moveaxis(chequered, [0, 1], across))
+                # The four cells run from these edges to the next but one; along an edge, the next.
+                lo, mid, hi = (
+                    np.stack(
+                        [
+                            e[(i + n).clip(max=len(e) - 1)]
+                            for e, i in zip(edges, index.T, strict=True)
+                        ],
+                        1,
+                    )
+                    for n in range(3)
+                )
+                points = np.where(np.arange(d) == axis, (lo + mid) / 2, mid)
+                room = 0.45 * np.minimum(mid - lo, hi - mid).min(1)
+                reach = room if axis is None else (mid - points)[:, axis]
+                step = HAIR * self._size * np.ones(d)
+                inside = (layout.label(points - step) == region) & (
+                    layout.label(points + step) == region
+                )
+                for point, own in zip(points[inside], reach[inside], strict=True):
+                    yield Site(point, sectors, np.eye(d)[across], axis, own)
 
     def _on_walls(self, breaks: Array) -> Iterator[Site]:
         """Sites for boxes [K, 2, d] that are points or, in space, edges."""

@@ -82,6 +82,21 @@ def test_pixels_that_touch_at_a_corner_conduct_as_a_chequerboard_does(contrast):
     assert solution.outflow("xmax") == pytest.approx(math.sqrt(contrast), rel=1e-3)
 
 
+@pytest.mark.parametrize("contrast", [30, 100, 1e3])
+def test_voxels_that_touch_along_an_edge_are_right_or_refused(contrast):
+    values, x = np.array([[contrast, 1], [1, contrast]]), np.random.default_rng(0).random((4000, 3))
+    walls = {"xmin": ff.Dirichlet(1), "xmax": ff.Dirichlet(0), "rest": ff.Neumann(0)}
+    law = ff.Gridded([[0, 0.5, 1]] * 2, values, "cells")
+    truth = ff.solve(ff.Diffusion(SQUARE, law, boundary=walls))(x[:, :2])
+    law = ff.Gridded([[0, 0.5, 1], [0, 1], [0, 0.5, 1]], values[:, None], "cells")
+    try:
+        problem = ff.Diffusion(ff.Box([0] * 3, [1] * 3), law, boundary=walls)
+        solution, allowed = ff.solve(problem, 1e-2, max_seconds=1), 1e-2
+    except ff.NotConverged as failure:
+        solution, allowed = failure.solution, 3 * failure.solution.error_estimate
+    assert (solution(x[:, [0, 2, 1]]) - truth).square().mean().sqrt() < allowed * truth.std()
+
+
 def test_the_top_degree_does_not_ring_where_the_trace_bound_is_sharp():
     case = random_case(169)[1]  # a jump across an axis, on which u is nearly a function of x alone
     assert error(ff.solve(case.problem, case.tol), case) <= case.tol
