@@ -98,7 +98,7 @@ def estimate(
     if lower is not basis:  # across a kink the error falls only as 1/p
         powered = np.where(straddling(fine, coarse), coarse.form.degrees / form.degrees, powered)
     factors = factors.clip(np.maximum(least, powered / (1 - powered)), SETTINGS.most_factor)
-    factors /= rates.clip(max=1)  # at a severe site, the penalty carries heat in both solutions
+    factors /= rates.clip(max=1) ** SETTINGS.severity
 
     factor, shares = float(shares @ factors), shares * factors
     noise, noisy = quadrature_error(fine, coarse, probes)

@@ -71,6 +71,7 @@ class Settings:
     least_factor: tuple[float, float] = (0.5, 0.15)  # of the gap, for a drop of one and two degrees
     locked_factor: float = 0.6  # the least under an anisotropy above the cap
     locking: float = 0.09  # the power of the anisotropy, up to the cap, by which safety is raised
+    severity: float = 1.5  # the power of a rate below 1, at which the penalty props up both spaces
     most_factor: float = 4.0  # the same where the coefficients hardly decay
     least_flux: float = 1e-4  # of what u could drive; a smaller flux is measured against this
     expected: float = 0.3  # of the spread of given values, that u is taken to vary by until known
