@@ -97,7 +97,7 @@ class Corners:
         layout, d = self.problem.layout, self.problem.dimension
         for region, medium in enumerate(self.problem.media):
             grid = medium.conductivity
-            if not isinstance(grid, Gridded) or grid.method not in ("nearest", "cells"):
+            if not isinstance(grid, Gridded) or not grid.stepwise:
                 continue
             if not grid.values.ndim == len(grid.lo) == d > 1:
                 continue

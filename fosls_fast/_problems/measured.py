@@ -117,6 +117,11 @@ class Gridded(Measured):
         self.values = data
         self._spline, self.knots = _spline(grid, data, method)
 
+    @property
+    def stepwise(self) -> bool:
+        """Whether the values are constant in patches."""
+        return self.method in ("nearest", "cells")
+
     def edges(self) -> list[Array]:
         """The knots along each axis, with its two ends."""
         assert self.knots is not None

@@ -89,10 +89,10 @@ def estimate(
     # The gaps still to come add up where they have spread, and as squares where they stay local.
     spread = (e**2 @ (volumes * ~dropped)).sum() / (square or 1.0)
     factors = SETTINGS.safety * left / (1 - left ** (2 - spread)) ** (1 / (2 - spread))
-    values, vectors = fine.conduction.capped.tensors.part(basis.last_points)
-    if vectors is not None:  # across the axes, even a little locking hides some of the error
-        locking = (found.decay > SETTINGS.unknown_decay) & (abs(vectors).max(1).min(0) < 1)
-        anisotropy = (values.max(0) / values.min(0)).clip(max=SETTINGS.cap)
+    if not basis.isotropic:  # across the axes, even a little locking hides some of the error
+        law = fine.conduction.capped.tensors.part(basis.last_points)
+        locking = (found.decay > SETTINGS.unknown_decay) & law.skew
+        anisotropy = (law.values.max(0) / law.values.min(0)).clip(max=SETTINGS.cap)
         factors *= anisotropy ** (SETTINGS.locking * locking)
     powered = (coarse.form.degrees / form.degrees) ** (2 * rates) * (found.decay > SETTINGS.idle)
     if lower is not basis:  # across a kink the error falls only as 1/p

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -114,9 +113,9 @@ def _levels(form: Form, solves: float) -> list[Any]:
     basis, pattern = form.basis, form.basis.pattern
     if solves == math.inf or not dear(form):
         return [form.cholesky]
-    clusters = functools.partial(Cholesky, sizes=basis.space.with_degrees(form.degrees).sizes)
+    clusters = Cholesky(basis.clusters, basis.space.with_degrees(form.degrees).sizes)
     if _vast(form):
-        return [Multigrid(pattern), clusters(basis.clusters)]
+        return [Multigrid(pattern), clusters]
     # Higher degrees in the low level save a few iterations, so it may cost as much as a few.
     for degree in 3, 2, 1, 0:
         degrees = np.minimum((form.degrees + 1) // 2, degree)
@@ -126,7 +125,7 @@ def _levels(form: Form, solves: float) -> list[Any]:
             and low.bytes < 2 * pattern.length
         ):
             break
-    whole, parts = form.cholesky, [low, clusters(basis.clusters)]
+    whole, parts = form.cholesky, [low, clusters]
 
     def cost(levels: list[Cholesky], passes: float, more: float) -> float:
         read = SETTINGS.byte_flops * (2 * sum(level.bytes for level in levels) + more)

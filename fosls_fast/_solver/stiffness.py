@@ -54,6 +54,12 @@ class Tensors(NamedTuple):
         q = self.vectors[:, :, points]
         return np.einsum("iap,ibp->abp", q * self.values[:, None, points], q)
 
+    @property
+    def skew(self) -> Mask:
+        """Where Λ, which must have `vectors`, is not diagonal."""
+        assert self.vectors is not None
+        return abs(self.vectors).max(1).min(0) < 1
+
     def part(self, points: Indices | slice) -> Tensors:
         return Tensors(
             self.values[:, points], None if self.vectors is None else self.vectors[..., points]
@@ -192,7 +198,7 @@ def trace_constants(
     factors, least = space.degrees * (space.degrees + 1.0), np.empty(len(mesh))
     least[basis.inside.owners] = np.minimum.reduceat(inside.values[0], basis.inside.firsts[:-1])
     if inside.vectors is not None:  # the axes' bounds share one energy, unless Λ is diagonal
-        skew = np.bincount(basis.inside.cells, abs(inside.vectors).max(1).min(0) < 1) > 0
+        skew = np.bincount(basis.inside.cells, inside.skew) > 0
         factors *= np.where(skew, space.dimension, 1)
     traces = []
     for table, own in zip((basis.near, basis.far), tensors[1:], strict=True):

@@ -52,7 +52,7 @@ class Datum(NamedTuple):
         """Whether it is constant on each box of a grid, and for all time."""
         grid = self.value
         steady = isinstance(grid, Gridded) and not grid.time and len(grid.lo) == self.dimension
-        return steady and bool(self.regions) and grid.method in ("nearest", "cells")
+        return steady and bool(self.regions) and grid.stepwise
 
     def __call__(self, x: Array, t: Array | None, u: float) -> Array:
         """Its values [N]; for vectors and matrices, a mix of the entries in which none cancel."""
